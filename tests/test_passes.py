@@ -228,6 +228,7 @@ def test_the_kernel_against_numpy(cpu, load, stored, m, k, n):
     model, text = load(layer, weights, (x, residual), stored != "panels" and cpu.put(weights))
     assert "pjrtctx_product" in text
     assert "maximum" not in text
+    assert held_bytes(model) < 1.25 * (w.nbytes + bias.nbytes)  # the matrix is kept once
     expected = np.maximum(x.astype(np.float64) @ w + bias + residual, 0)
     np.testing.assert_allclose(model.run((x, residual)), expected, atol=1e-4)
 

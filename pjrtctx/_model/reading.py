@@ -56,7 +56,7 @@ class Reading:
             self.tensors[at].shape if at in self.tensors else next(given) for at in sorted(inputs)
         )
         # Packing holds a weight twice for a moment, which these would make the peak of the load.
-        most = max(ALWAYS_PACKED_BYTES, sum(each.nbytes for each in self.tensors.values()) // 4)
+        most = max(ALWAYS_PACKED_BYTES, sum(each.nbytes for each in self.tensors.values()) // 5)
         shared = [at for at in bound if at in shared or self.tensors[at].nbytes > most]
         return replace(
             self.recipe,

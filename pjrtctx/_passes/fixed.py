@@ -100,6 +100,13 @@ def operations_in_order(main: Operation) -> list[Operation]:
     return found
 
 
+def drop_unused(main: Operation) -> None:
+    """What a rewrite left behind would keep its weights. CSE drops only the last of a chain."""
+    for op in reversed(operations_in_order(main)):
+        if len(op.results) and not any(map(mlir.users, op.results)) and _is_movable(op):
+            op.erase()
+
+
 def _is_movable(op: Operation) -> bool:
     if op.name.startswith(_UNMOVABLE):
         return False

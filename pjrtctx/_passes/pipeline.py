@@ -26,7 +26,7 @@ from pjrtctx._passes import (
     retarget,
     shapes,
 )
-from pjrtctx._passes.fixed import Fixed, movable_weights
+from pjrtctx._passes.fixed import Fixed, drop_unused, movable_weights
 from pjrtctx._passes.mlir import Module, Operation
 from pjrtctx._passes.parse import parse
 from pjrtctx._passes.recipe import Preparation, Recipe, Traits
@@ -103,7 +103,8 @@ def _bind_weights(module: Module, recipe: Recipe, dump: _Dump) -> tuple[Preparat
         recipe = replace(recipe, panel_width=None)  # XLA cannot partition our kernel
     for name, rewrite in _optimizations(main, recipe) if optimizes else ():
         rewrite(main, analyse())
-        mlir.run_passes(module, "cse")  # which also drops what is dead
+        drop_unused(main)
+        mlir.run_passes(module, "cse")
         dump(name, module)
     if optimizes:
         regions.close(main)
