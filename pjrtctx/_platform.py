@@ -11,7 +11,6 @@ from pjrtctx._drivers.device import Device
 from pjrtctx._dtypes import DType
 from pjrtctx._errors import ArgumentError
 from pjrtctx._options import CompileOptions
-from pjrtctx._passes.recipe import Recipe
 from pjrtctx._phases import phase
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.callbacks import checked
@@ -65,6 +64,7 @@ class Platform:
         options: CompileOptions | None = None,
     ) -> "Executable":
         """Compiles StableHLO text or bytecode whose `main` has static shapes."""
+        from pjrtctx._passes.recipe import Recipe
         from pjrtctx._runtime.source import Source
 
         if isinstance(program, bytearray | memoryview):

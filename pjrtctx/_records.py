@@ -1,6 +1,5 @@
 """Our own records as JSON. Reading follows their annotations, and checks every value."""
 
-import json
 import types
 import typing
 from collections.abc import Mapping
@@ -14,11 +13,15 @@ T = TypeVar("T")
 
 
 def encode(value: object) -> str:
+    import json  # which choosing a CPU does not need
+
     return json.dumps(value, default=_plain, sort_keys=True)
 
 
 def decode(kind: type[T], text: str | bytes) -> T:
     """Raises ValueError if the text is not such a record."""
+    import json
+
     try:
         return typing.cast(T, _restore(kind, json.loads(text)))
     except (TypeError, KeyError, AttributeError, RecursionError) as error:

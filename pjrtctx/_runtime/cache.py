@@ -1,6 +1,5 @@
 """A folder of checksummed entries. Whatever goes wrong with it counts as a miss."""
 
-import json
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -9,6 +8,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from pjrtctx import _records as records
 from pjrtctx._atomic import PARTIAL, replacing
 from pjrtctx._errors import ArgumentError
 from pjrtctx._targets.system import file_identity, installed, logger
@@ -30,7 +30,7 @@ class Cache:
     @staticmethod
     def key(kind: str, parts: Mapping[str, str]) -> str:
         """No entry is served to another build of pjrtctx, or of jaxlib, which its passes use."""
-        named = json.dumps({**parts, "passes": _own_identity()}, sort_keys=True)
+        named = records.encode({**parts, "passes": _own_identity()})
         return f"{kind}-{digest(named.encode()).hex()}"
 
     @cached_property
