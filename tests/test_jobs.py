@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import REPOSITORY, environment, free_port, linux_only, python
+from support import REPOSITORY, environment, free_port, identity, linux_only, python
 
 from pjrtctx import ArgumentError, Context, CreateOptions, Job, PlatformUnavailable, export
 
@@ -64,6 +64,7 @@ def test_each_process_feeds_and_reads_its_own_part(all_reduce):
         total, negated = platform.load(sys.argv[1])(lambda index: own)
         ((index, part),) = negated.shards
         assert index[0].start == job.process_index and (np.asarray(part) == -own).all()
+        assert (platform.compile(sys.argv[2]).run(total)[0] == np.asarray(total)).all()
         try:
             np.asarray(negated)
         except pjrtctx.ArgumentError as error:
@@ -74,7 +75,7 @@ def test_each_process_feeds_and_reads_its_own_part(all_reduce):
         assert listening and all("0100007F:" in address for address in listening), listening
     """
     for rank, (output, errors, status) in enumerate(
-        launch("-c", JOIN + textwrap.dedent(code), all_reduce)
+        launch("-c", JOIN + textwrap.dedent(code), all_reduce, identity("tensor<1x3xf32>"))
     ):
         assert status == 0, errors
         assert f"remote, in process {1 - rank}" in output

@@ -20,6 +20,8 @@ class Shard(NamedTuple):
 class Buffer(ABC):
     """An immutable array on a device, which may still be being computed."""
 
+    _is_split = False  # over several devices, though this process may have only one part
+
     __slots__ = ()
 
     shape: tuple[int, ...]

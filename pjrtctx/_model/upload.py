@@ -4,7 +4,7 @@ import ctypes
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Generic, TypeVar, cast
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from pjrtctx._model.tensor import Tensor
 from pjrtctx._progress import progress
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.backend import Backend
-from pjrtctx._runtime.sharded import Placement, ShardedBuffer
+from pjrtctx._runtime.sharded import Placement
 
 Key = TypeVar("Key")
 
@@ -51,8 +51,9 @@ class Uploader(Generic[Key]):
 
     def is_resident(self, key: Key) -> bool:
         content = self.tensors[key].content
-        is_whole = isinstance(content, Buffer) and not isinstance(content, ShardedBuffer)
-        return is_whole and cast(Buffer, content).device is self._device
+        return (
+            isinstance(content, Buffer) and not content._is_split and content.device is self._device
+        )
 
     def fetch(self, key: Key) -> Buffer:
         self._fetched[key] = buffer = self._upload(key)
@@ -91,7 +92,7 @@ class Uploader(Generic[Key]):
         buffer = self._put(np.zeros(tensor.shape, tensor.dtype))
         memory = (ctypes.c_char * tensor.nbytes).from_address(buffer._pin())
         try:
-            tensor.content(np.frombuffer(memory, tensor.dtype).reshape(tensor.shape))
+            tensor.content(np.frombuffer(memoryview(memory), tensor.dtype).reshape(tensor.shape))
         finally:
             buffer._unpin()
         return buffer

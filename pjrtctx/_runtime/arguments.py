@@ -52,9 +52,7 @@ def _foreign_array(producer: Any, what: str) -> Array:
 def convert(value: Any, spec: TensorSpec, device: Device) -> Buffer | Array:
     """`value` as the input that `spec` describes. A symbolic size matches any."""
     what = f"argument {spec.name!r}"
-    if not isinstance(value, Buffer):
-        return on_host(value, spec, what)
-    if len(value.shards) > 1:
+    if not isinstance(value, Buffer) or value._is_split:
         return on_host(value, spec, what)
     check_buffer(value, what, device)
     _check_type(value, spec, what)

@@ -79,6 +79,8 @@ class Placement:
 class ShardedBuffer(Buffer):
     """`device` is the first of this process's devices that have a part of it."""
 
+    _is_split = True
+
     def __init__(self, placement: Placement, parts: Sequence[Buffer]) -> None:
         self._placement, self._parts = placement, parts
         self.shape, self.dtype, self.device = placement.shape, placement.dtype, parts[0].device
