@@ -1,4 +1,4 @@
-"""Calling one of our functions in a child process, where an abort or a hang costs only that."""
+"""Using a target's plugin in a child process, where an abort or a hang costs only that."""
 
 import os
 import re
@@ -6,22 +6,24 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pjrtctx import _records as records
+from pjrtctx._context.discovery import make_target
 from pjrtctx._environment import LOG_LEVEL
 from pjrtctx._targets import system
+from pjrtctx._targets.target import Target
 
 MAX_WORDS = 1000  # characters of the plugin's own output
 
 _CHILD = """
-import importlib, json, sys
-call = json.load(open(sys.argv[1]))
-sys.path[:] = call["import_path"]
-answer = getattr(importlib.import_module(call["module"]), call["function"])(**call["keywords"])
-with open(sys.argv[2], "w") as file:
-    file.write(importlib.import_module("pjrtctx._records").encode(answer))
+import json, sys
+request = json.load(open(sys.argv[1]))
+sys.path[:] = request["import_path"]
+from pjrtctx._context.child import serve
+serve(request, sys.argv[2])
 """
 
 
@@ -34,17 +36,25 @@ class Outcome(NamedTuple):
         return f"{reason.rstrip('.')}. It printed: {self.printed}" if self.printed else reason
 
 
-def call(function: Callable[..., Any], timeout: float | None, /, **keywords: Any) -> Outcome:
-    """The keywords and the answer travel as JSON."""
+def call(
+    function: Callable[..., Any],
+    target: Target,
+    plugin: str,
+    timeout: float | None,
+    /,
+    **keywords: Any,
+) -> Outcome:
+    """Calls `function(target, plugin, **keywords)`. The keywords and the answer travel as JSON."""
     import subprocess
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="pjrtctx-") as folder:
         request, answer, output = (Path(folder, name) for name in ("request", "answer", "output"))
         named = {"module": function.__module__, "function": function.__name__}
+        where = {"target": target.name, "root": str(target.root), "plugin": plugin}
         import_path = [str(folder) for folder in system.import_folders()]
         request.write_text(
-            records.encode({**named, "keywords": keywords, "import_path": import_path})
+            records.encode({**named, **where, "keywords": keywords, "import_path": import_path})
         )
         with output.open("wb") as log:
             child = subprocess.Popen(
@@ -69,6 +79,14 @@ def call(function: Callable[..., Any], timeout: float | None, /, **keywords: Any
         answered = system.read(answer) or None
         ending = "" if answered and status == 0 else _ending(status, timeout)
         return Outcome(answered, ending, _last_words(printed))
+
+
+def serve(request: dict[str, Any], answer: str) -> None:
+    """The child's side of `call`."""
+    function = getattr(import_module(request["module"]), request["function"])
+    target = make_target(request["target"], Path(request["root"]))
+    result = function(target, request["plugin"], **request["keywords"])
+    Path(answer).write_text(records.encode(result))
 
 
 def _ending(status: int | None, timeout: float | None) -> str:

@@ -39,8 +39,7 @@ def conditions(
 
 
 def run(target: Target, plugin: str, options: CreateOptions, timeout: float) -> TargetReport:
-    where = {"target": target.name, "root": str(target.root), "plugin": plugin}
-    outcome = child.call(trial.self_test, timeout, **where, options=options)
+    outcome = child.call(trial.self_test, target, plugin, timeout, options=options)
     report = TargetReport(target=target.name, status="failed", plugin=plugin, reason=outcome.ending)
     if outcome.answer is not None:
         answered = records.decode(TargetReport, outcome.answer)

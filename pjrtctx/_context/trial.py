@@ -1,12 +1,10 @@
 """Opening a plugin and judging its devices, in this process or in the probe's child."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pjrtctx._context.discovery import make_target
 from pjrtctx._context.report import TargetReport
 from pjrtctx._errors import Error, ExecutionError
 from pjrtctx._options import CompileOptions, CreateOptions
@@ -50,7 +48,6 @@ def run_known_answer(backend: Backend, options: CompileOptions) -> None:
         raise ExecutionError(f"the plugin gave a wrong answer: {a} + {b} = {answer}")
 
 
-def self_test(target: str, root: str, plugin: str, options: dict[str, Any]) -> TargetReport:
+def self_test(target: Target, plugin: str, options: dict[str, Any]) -> TargetReport:
     """What the probe's child runs."""
-    made = make_target(target, Path(root))
-    return attempt(made, plugin, CreateOptions(**options), Cache(False), known_answer=True)[0]
+    return attempt(target, plugin, CreateOptions(**options), Cache(False), known_answer=True)[0]

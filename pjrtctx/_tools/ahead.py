@@ -10,7 +10,6 @@ from typing import Any
 from pjrtctx import _errors as errors
 from pjrtctx._context import child
 from pjrtctx._context.context import Context
-from pjrtctx._context.discovery import make_target
 from pjrtctx._drivers.device import Device
 from pjrtctx._environment import default_variables
 from pjrtctx._model import blueprint, files, reading, symbols
@@ -51,10 +50,14 @@ def compile_for(
     with progress("Compiling"):
         outcome = child.call(
             answer,
+            candidate.target,
+            plugins[0],
             None,
             **{key: value and str(files.as_path(value, key)) for key, value in paths.items()},
-            **{"target": target, "root": str(candidate.target.root), "plugin": plugins[0]},
-            **{"name": name, "embed": embed_weights, "dims": dims or {}, "optimize": optimize},
+            name=name,
+            embed=embed_weights,
+            dims=dims or {},
+            optimize=optimize,
         )
     if outcome.answer is None:
         raise errors.CompileError(outcome.explain(outcome.ending))
@@ -64,12 +67,11 @@ def compile_for(
     return {"device": device, **report}
 
 
-def answer(target: str, root: str, **request: Any) -> dict[str, Any]:
+def answer(target: Target, plugin: str, **request: Any) -> dict[str, Any]:
     """What the child runs."""
-    made = make_target(target, Path(root))
     try:
-        with default_variables(made.variables(CreateOptions())):
-            return _compile(made, **request)
+        with default_variables(target.variables(CreateOptions())):
+            return _compile(target, plugin, **request)
     except errors.Error as error:
         return {"error": type(error).__name__, "arguments": [str(error), error.code]}
 

@@ -5,14 +5,12 @@ import os
 import platform
 from collections.abc import Callable, Iterator
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pjrtctx._context import child, probe, trial
 from pjrtctx._context.context import Context
-from pjrtctx._context.discovery import make_target
 from pjrtctx._context.report import TargetReport
 from pjrtctx._errors import Error, ExecutionError
 from pjrtctx._options import CompileOptions, CreateOptions
@@ -88,8 +86,7 @@ def _steps(target: Target, report: TargetReport, timeout: float) -> Iterator[dic
     ):
         yield _step("permission", False, report.reason)
         return
-    where = {"target": target.name, "root": str(target.root), "plugin": report.plugin}
-    outcome = child.call(examine, 3 * timeout, **where)
+    outcome = child.call(examine, target, report.plugin, 3 * timeout)
     yield from json.loads(outcome.answer or "[]")
     if outcome.ending:
         yield _step("child process", False, outcome.explain(outcome.ending))
@@ -104,17 +101,17 @@ def _remedy(target: Target, report: TargetReport, steps: list[dict[str, Any]]) -
     )
 
 
-def examine(target: str, root: str, plugin: str) -> list[dict[str, Any]]:
+def examine(target: Target, plugin: str) -> list[dict[str, Any]]:
     """What the child runs."""
-    made, options, steps, name = make_target(target, Path(root)), CreateOptions(), [], "load"
+    options, steps, name = CreateOptions(), [], "load"
     try:
-        driver = made.load(plugin, options)
+        driver = target.load(plugin, options)
         version = driver.plugin.api_version
         steps.append(
             _step(name, True, "PJRT API {}.{}".format(*version) if version else "built in")
         )
         name = "devices"
-        backend = Backend(made, driver, *made.open(driver, options), Cache(False))
+        backend = Backend(target, driver, *target.open(driver, options), Cache(False))
     except Error as error:
         return [*steps, _step(name, False, str(error))]
     listed = "; ".join(f"{d} {d.kind} {d.ineligible or ''}".strip() for d in backend.found)
