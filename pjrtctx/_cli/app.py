@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,12 +64,10 @@ def inspect(
     _: o.Verbose = False,
 ) -> None:
     """Show what a model takes, needs and contains, and whether it can run here."""
-    sizes, opened = o.parse_dims(dims), o.open_platform(ctx, platform, model)
-    report = pjrtctx.inspect(opened, model, weights=weights)
+    sizes, opened = o.parse_dims(dims), o.Opened(ctx, platform, model, weights)
+    report = opened.report
     if compile:  # the plugin cannot count what our own kernel does
-        report["statistics"] = o.loader(opened, model, weights, optimize=False)().statistics(
-            **sizes
-        )
+        report["statistics"] = opened.load(optimize=False).statistics(**sizes)
     show(report, as_json)
 
 
@@ -92,13 +91,11 @@ def run(
     o.protect(output, model, weights, expect, *inputs or ())
     if output and output.suffix in (".npy", ".safetensors"):
         raise typer.BadParameter("the results are written as an npz file", param_hint="--output")
-    opened, taps = o.open_platform(ctx, platform, model), o.printing_taps(as_json)
-    loaded = o.loader(
-        opened, model, weights, optimize=optimize, trust_native=trust_native, taps=taps
-    )()
+    opened, tap = o.Opened(ctx, platform, model, weights), partial(o.print_tap, as_json)
+    loaded = opened.load(optimize=optimize, trust_native=trust_native, tap=tap)
     expected = pjrtctx.read_arrays(expect, loaded.outputs, prefix="out") if expect else None
     results = pjrtctx.run_flat(loaded, o.parse_inputs(loaded, inputs))
-    report: dict[str, Any] = {"platform": opened.target}
+    report: dict[str, Any] = {"platform": opened.platform.target}
     if output is not None:
         pjrtctx.write_arrays(output, results)
         report["output"] = str(output)
@@ -129,9 +126,9 @@ def bench(
 ) -> None:
     """Time loading, compiling and calls from NumPy to NumPy."""
     o.protect(trace, model, weights, *inputs or ())
-    values, opened = o.sampler(inputs, dims, seed), o.open_platform(ctx, platform, model)
-    load = o.loader(opened, model, weights, optimize=optimize, trust_native=trust_native)
-    show(pjrtctx.benchmark(opened, load, values, calls=calls, trace=trace), as_json)
+    values, opened = o.sampler(inputs, dims, seed), o.Opened(ctx, platform, model, weights)
+    load = partial(opened.load, optimize=optimize, trust_native=trust_native)
+    show(pjrtctx.benchmark(opened.platform, load, values, calls=calls, trace=trace), as_json)
 
 
 @app.command()
@@ -152,13 +149,12 @@ def compare(
     _: o.Verbose = False,
 ) -> None:
     """Run the same inputs in two ways, and show each output's largest errors."""
-    sample, opened = o.sampler(inputs, dims, seed), o.open_platform(ctx, platform, model)
-    reference = opened if against == o.UNOPTIMIZED else o.open_platform(ctx, against, model)
-    first = o.loader(opened, model, weights)()
-    second = o.loader(reference, model, weights, optimize=against != o.UNOPTIMIZED)()
+    sample, opened = o.sampler(inputs, dims, seed), o.Opened(ctx, platform, model, weights)
+    reference = opened if against == o.UNOPTIMIZED else o.Opened(ctx, against, model, weights)
+    first, second = opened.load(), reference.load(optimize=against != o.UNOPTIMIZED)
     values = sample(first)
     results = (pjrtctx.run_flat(each, values) for each in (first, second))
-    report = {"platform": platform or opened.target, "against": against}
+    report = {"platform": platform or opened.platform.target, "against": against}
     report |= pjrtctx.compare(*results, rtol=rtol, atol=atol)
     _finish(report, as_json, report["matches"])
 
@@ -197,10 +193,10 @@ def compile(
             optimize=optimize,
         )
     else:
-        opened = o.open_platform(ctx, platform, model)
-        loaded = o.loader(opened, model, weights, optimize=optimize)()
+        opened = o.Opened(ctx, platform, model, weights)
+        loaded = opened.load(optimize=optimize)
         (loaded.specialize(**sizes) if sizes else loaded).save(output, weights=embed)
-        written = pjrtctx.inspect(opened, output)
+        written = pjrtctx.inspect(opened.platform, output)
         report = {"device": str(loaded.device), "output": str(output)}
         report |= {"executables": written["executables"], "has_weights": written["weights_found"]}
     report["bytes"] = output.stat().st_size if report["output"] else None

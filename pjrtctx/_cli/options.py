@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -60,11 +61,36 @@ def select(context: pjrtctx.Context, name: str | None, cpu_devices: int = 1) -> 
     return context.platform("cpu" if name == JAXLIB else name, options)
 
 
-def open_platform(ctx: typer.Context, name: str | None, model: Path) -> pjrtctx.Platform:
-    """A CPU presents as many devices as the model needs."""
-    platform = select(open_context(ctx, name), name)
-    count = pjrtctx.inspect(platform, model)["device_count"] if platform.target == "cpu" else 1
-    return select(open_context(ctx, name), name or "cpu", count) if count > 1 else platform
+class Opened:
+    """A platform for one model, and its `inspect` report. A CPU presents the devices it needs."""
+
+    def __init__(
+        self, ctx: typer.Context, name: str | None, path: Path, weights: Path | None
+    ) -> None:
+        self._path, self._weights = path, weights
+        self._open(ctx, name, 1)
+        if self.platform.target == "cpu" and self.report["device_count"] > 1:
+            self._open(ctx, name or "cpu", self.report["device_count"])
+
+    def _open(self, ctx: typer.Context, name: str | None, cpu_devices: int) -> None:
+        self.platform = select(open_context(ctx, name), name, cpu_devices)
+        self.report = pjrtctx.inspect(self.platform, self._path, weights=self._weights)
+
+    def load(
+        self,
+        *,
+        optimize: bool = True,
+        trust_native: bool = False,
+        tap: Callable[..., None] = lambda name, *arrays: None,
+    ) -> pjrtctx.Model:
+        """Nobody can bind callbacks from here, so `tap` gets each call without results."""
+        return self.platform.load(
+            self._path,
+            weights=self._weights,
+            callbacks={name: partial(tap, name) for name in self.report["taps"]},
+            options=pjrtctx.CompileOptions(optimize=optimize),
+            trust_native=trust_native,
+        )
 
 
 def sampler(
@@ -76,32 +102,10 @@ def sampler(
     )
 
 
-def loader(
-    platform: pjrtctx.Platform,
-    path: Path,
-    weights: Path | None,
-    *,
-    optimize: bool = True,
-    trust_native: bool = False,
-    taps: Callable[[str], Callable[..., None]] = lambda name: lambda *arrays: None,
-) -> Callable[[], pjrtctx.Model]:
-    """Nobody can bind callbacks from here, so `taps` gives one for each call without results."""
-    callbacks = {
-        name: taps(name) for name in pjrtctx.inspect(platform, path, weights=weights)["taps"]
-    }
-    options = pjrtctx.CompileOptions(optimize=optimize)
-    return lambda: platform.load(
-        path, weights=weights, callbacks=callbacks, options=options, trust_native=trust_native
-    )
-
-
-def printing_taps(as_json: bool) -> Callable[[str], Callable[..., None]]:
-    def tap(name: str, *arrays: Any) -> None:
-        with redirect_stdout(sys.stderr if as_json else sys.stdout):
-            print(f"{harmless(name)}:", end=" " if arrays else "\n")
-            pjrtctx.print_callback(*arrays)
-
-    return lambda name: lambda *arrays: tap(name, *arrays)
+def print_tap(as_json: bool, name: str, *arrays: Any) -> None:
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        print(f"{harmless(name)}:", end=" " if arrays else "\n")
+        pjrtctx.print_callback(*arrays)
 
 
 def parse_dims(dims: Sequence[str] | None) -> dict[str, int]:
