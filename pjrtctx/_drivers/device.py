@@ -1,6 +1,6 @@
 """Devices, as users see them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Protocol
 
@@ -45,3 +45,7 @@ class Device(DeviceInfo):
     def memory_stats(self) -> dict[str, int]:
         """The allocator's figures, such as `bytes_in_use`. Empty if the plugin keeps none."""
         return self._client.memory_stats(self._id) if self.is_local else {}
+
+
+def first_local(devices: Iterable[Device]) -> Device:
+    return next(device for device in devices if device.is_local)

@@ -54,7 +54,10 @@ class Launcher(Protocol):
     """
 
     def start(self, arguments: tuple[Any, ...], /) -> tuple[Buffer, ...] | None: ...
-    def run(self, arguments: tuple[Any, ...], /) -> tuple[Array, ...] | None: ...
+
+    def run(self, arguments: tuple[Any, ...], /) -> tuple[Array, ...] | None:
+        results = self.start(arguments)
+        return None if results is None else tuple(result._download() for result in results)
 
 
 class Program(ABC):

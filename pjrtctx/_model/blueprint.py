@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pjrtctx._errors import ArgumentError, CompileError
-from pjrtctx._model import symbols
+from pjrtctx._model import parameters, symbols
 from pjrtctx._model.formats import bundle
 from pjrtctx._model.reading import Reading, Shapes
 from pjrtctx._model.upload import Uploader
@@ -21,7 +21,7 @@ class Blueprint:
         self.compiler, self.reading = compiler, reading
         self.devices = compiler.devices(reading.device_count)
         self._weights = Uploader(compiler.backend, reading.tensors, self.devices)
-        self._shared = list(filter(self._weights.is_resident, reading.tensors))
+        self._shared = set(filter(self._weights.is_resident, reading.tensors))
         self._recipes: weakref.WeakKeyDictionary[Executable, Recipe] = weakref.WeakKeyDictionary()
         self._binding = None
         if symbols.any_in(reading.passed) and len(self.devices) == 1:
@@ -57,7 +57,7 @@ def save(reading: Reading, path: Path, with_weights: bool, compiled: dict[str, b
     ]
     if with_weights and not bound and reading.likely_weights:
         raise ArgumentError("no weights were given to the model, so none can go in the bundle")
-    tensors = {at: reading.tensors[at] for p in bound for _, at in p.leaves() if at is not None}
+    tensors = {at: reading.tensors[at] for at in parameters.program_inputs(bound)}
     file = replace(
         reading.file,
         source=Source(reading.file.source.code, compiled),

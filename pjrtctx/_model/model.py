@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Self
 
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._drivers.device import Device
+from pjrtctx._drivers.device import Device, first_local
 from pjrtctx._errors import ArgumentError
 from pjrtctx._model import parameters, symbols
 from pjrtctx._model.blueprint import Blueprint
@@ -37,7 +37,7 @@ class Model:
         self.inputs = tuple(spec for spec, _ in inputs)
         self.outputs = tuple(spec for spec, _ in parameters.named_leaves("result", self._result))
         self.devices = blueprint.devices
-        self.device = next(device for device in self.devices if device.is_local)
+        self.device = first_local(self.devices)
 
         positions = {at: index for index, (_, at) in enumerate(inputs) if at is not None}
         self._passed = [positions[position] for position in sorted(positions)]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pjrtctx._errors import ArgumentError, LoadError
@@ -26,6 +26,11 @@ def named_leaves(root: str, tree: Tree) -> list[tuple[TensorSpec, int | None]]:
         (TensorSpec(dotted(root, *path), leaf.shape, leaf.dtype), leaf.position)
         for path, leaf in leaves(tree)
     ]
+
+
+def program_inputs(parameters: Iterable[Parameter]) -> dict[int, TensorSpec]:
+    """By position. The arrays that the exporter dropped have none."""
+    return {at: spec for each in parameters for spec, at in each.leaves() if at is not None}
 
 
 def read(file: ModelFile, program: Signature) -> list[Parameter]:

@@ -1,7 +1,8 @@
 """A model's file, matched with its weights for one target. Nothing is compiled or uploaded."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,10 @@ class Reading:
     recipe: Recipe
     device_count: int
 
-    @property
+    @cached_property
     def inputs(self) -> dict[int, TensorSpec]:
         """The program's, as the exporter had them."""
-        return {
-            at: spec for each in self.parameters for spec, at in each.leaves() if at is not None
-        }
+        return parameters.program_inputs(self.parameters)
 
     @property
     def passed(self) -> tuple[TensorSpec, ...]:
@@ -49,7 +48,7 @@ class Reading:
         first = self.parameters[: len(self.parameters) > 1]
         return bound or [each for each in first if isinstance(each.tree, dict | list)]
 
-    def recipe_for(self, shapes: Sequence[tuple[int, ...]], shared: Sequence[int] = ()) -> Recipe:
+    def recipe_for(self, shapes: Sequence[tuple[int, ...]], shared: Collection[int] = ()) -> Recipe:
         """`shapes` are those of `passed`. Specialisations share all the weights."""
         inputs, given, bound = self.inputs, iter(shapes), tuple(sorted(self.tensors))
         every = (
@@ -97,9 +96,7 @@ def read(path: Path, source: Any, donate: Sequence[int], target: str, cache: Cac
 def _stored(file: ModelFile, every: list[Parameter]) -> tuple[list[Parameter], dict[int, Tensor]]:
     """A bundle's own weights."""
     names, tensors = file.bound or ((), {})
-    wanted = {
-        at: spec for p in every if p.name in names for spec, at in p.leaves() if at is not None
-    }
+    wanted = parameters.program_inputs(each for each in every if each.name in names)
     if wanted.keys() != tensors.keys() or not all(
         weights.fits(tensors[at], spec) for at, spec in wanted.items()
     ):
@@ -114,4 +111,4 @@ def _donated_inputs(free: Sequence[Parameter], donate: Sequence[int]) -> tuple[i
             f"cannot donate argument {max(donate)}: with its weights bound, the model takes "
             f"{len(positional)} by position"
         )
-    return tuple(at for index in donate for _, at in positional[index].leaves() if at is not None)
+    return tuple(parameters.program_inputs(positional[index] for index in donate))

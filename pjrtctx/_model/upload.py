@@ -10,7 +10,7 @@ import numpy as np
 
 from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._drivers.device import Device
+from pjrtctx._drivers.device import Device, first_local
 from pjrtctx._dtypes import BY_DTYPE, Array
 from pjrtctx._errors import LoadError
 from pjrtctx._model.tensor import Tensor
@@ -30,8 +30,8 @@ class Uploader(Generic[Key]):
     def __init__(
         self, backend: Backend, tensors: dict[Key, Tensor], devices: Sequence[Device]
     ) -> None:
-        local = [device for device in devices if device.is_local]
-        self._backend, self._device = backend, (device := local[0])
+        device = first_local(devices)
+        self._backend, self._device = backend, device
         self._split: dict[tuple[Key, Placement], Buffer] = {}
         self.tensors = tensors  # updated in place, so that nobody else holds the originals
         self._fetched: weakref.WeakValueDictionary[Key, Buffer] = weakref.WeakValueDictionary()

@@ -10,11 +10,12 @@ from typing import Any
 from pjrtctx._dtypes import BY_DTYPE
 from pjrtctx._errors import CompileError
 from pjrtctx._passes import entry, first_device, mlir
+from pjrtctx._passes.fixed import CONTROL_FLOW
 from pjrtctx._passes.function import edit
 from pjrtctx._passes.mlir import Module, Operation, Value, ir, sdy
 from pjrtctx._passes.sites import HOST_HANDLER, Site, widened
 
-_CARRIERS = ("stablehlo.while", "stablehlo.case", "stablehlo.if", "sdy.manual_computation")
+_CARRIERS = (*CONTROL_FLOW, "sdy.manual_computation")
 
 
 def bind(module: Module, names: Collection[str]) -> tuple[Site, ...]:

@@ -40,7 +40,8 @@ def new_context() -> Iterator[None]:
     """Everything MLIR happens in one of these. Its complaints become a CompileError."""
     context, registry = ir.Context(), ir.DialectRegistry()
     context.enable_multithreading(False)
-    context.emit_error_diagnostics = True  # the bindings abort if they capture such a name
+    # The bindings abort if they capture a diagnostic with a name that is not UTF-8.
+    context.emit_error_diagnostics = True
     _jax_mlir_ext.register_dialects(registry)
     context.append_dialect_registry(registry)
     for dialect in (stablehlo, _chlo, _sdy):

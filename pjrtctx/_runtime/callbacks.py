@@ -93,7 +93,7 @@ class _Run:
         self.error: BaseException | None = None
 
 
-class CallingLauncher:
+class CallingLauncher(Launcher):
     """Waits for each run, so that a callback's exception has a caller to go to."""
 
     def __init__(
@@ -123,10 +123,6 @@ class CallingLauncher:
             raise run.error
         finally:
             run.error = None  # or its traceback and this frame would keep each other
-
-    def run(self, args: tuple[Any, ...], /) -> tuple[Array, ...] | None:
-        results = self.start(args)
-        return None if results is None else tuple(result._download() for result in results)
 
     def _finish(self, run: _Run, args: tuple[Any, ...]) -> tuple[Buffer, ...] | None:
         number = next(_numbers)

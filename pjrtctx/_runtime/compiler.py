@@ -13,7 +13,7 @@ from typing import Any
 from pjrtctx import _records as records
 from pjrtctx._drivers import compile_options
 from pjrtctx._drivers._native import release_free_memory
-from pjrtctx._drivers.device import Device
+from pjrtctx._drivers.device import Device, first_local
 from pjrtctx._drivers.handlers import product_kernel
 from pjrtctx._errors import ArgumentError, CompileError
 from pjrtctx._options import CompileOptions, XlaOverride
@@ -105,9 +105,9 @@ class Compiler:
         with self.backend.client.in_use():
             self.backend.registry.register(name, handler, self._has_handler)
 
-    def _key_parts(self, source: Source, recipe: Recipe) -> dict[str, str]:
+    def _cache_key(self, source: Source, recipe: Recipe) -> str:
         """Everything that decides what is compiled. The cache adds our own build, and jaxlib's."""
-        return {
+        parts = {
             "program": source.digest,
             "recipe": records.encode(recipe),
             "plugin": self.backend.plugin_identity,
@@ -115,6 +115,7 @@ class Compiler:
             "options": records.encode(self._overrides()),
             "flags": self.backend.flags,
         }
+        return Cache.key("program", parts)
 
     def native_key(self, source: Source, recipe: Recipe) -> str:
         """Like the cache's key, but the same on another machine that can run the same code."""
@@ -129,14 +130,14 @@ class Compiler:
     def packed(self, source: Source, recipe: Recipe) -> bytes:
         """Native code. A program that was deserialized cannot be serialized again."""
         with self.backend.client.in_use():
-            stored = self.backend.cache.get(Cache.key("program", self._key_parts(source, recipe)))
+            stored = self.backend.cache.get(self._cache_key(source, recipe))
             return stored or b"".join(native.pack(*self._build(source, recipe)))
 
     def obtain(self, source: Source, recipe: Recipe) -> tuple[Traits, list[Compiled]]:
         # The processes of a job may compile together, so none may skip it.
         is_alone = all(device.is_local for device in self.backend.all_devices)
         cache = self.backend.cache if is_alone else Cache(False)
-        key = Cache.key("program", self._key_parts(source, recipe))
+        key = self._cache_key(source, recipe)
         with self.backend.client.in_use(), phase("compile"):
             trusted = (
                 self.trust_native
@@ -185,7 +186,7 @@ class Compiler:
         """The options and devices of the main program, and then those of any number of steps."""
         devices = self.devices(traits.signature.device_count)
         yield self._encode(devices, traits), devices
-        first = [device for device in devices if device.is_local][:1]
+        first = [first_local(devices)]
         yield from itertools.repeat((self._encode(first, None), first))
 
     def _link(self, traits: Traits) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._drivers.device import Device
+from pjrtctx._drivers.device import Device, first_local
 from pjrtctx._drivers.interface import Client, Program
 from pjrtctx._dtypes import Array
 from pjrtctx._errors import ArgumentError
@@ -40,7 +40,7 @@ class Executable:
         callbacks: Callbacks,
     ) -> None:
         self.inputs, self.outputs, self._donated, *_ = traits.signature
-        self.devices, self.device = devices, next(each for each in devices if each.is_local)
+        self.devices, self.device = devices, first_local(devices)
         self._client, self._program, self._weights = client, program, weights
         self._placements = placements[: len(self.inputs)]
 

@@ -130,7 +130,7 @@ class ShardedBuffer(Buffer):
         return f"Buffer({describe(self.shape, self.dtype)} on {devices})"
 
 
-class ShardedLauncher:
+class ShardedLauncher(Launcher):
     """Over a launcher that takes, and gives, all of each device's arrays in turn."""
 
     def __init__(
@@ -154,7 +154,3 @@ class ShardedLauncher:
         return tuple(
             [ShardedBuffer(each, results[at::count]) for at, each in enumerate(self._outputs)]
         )
-
-    def run(self, args: tuple[Any, ...], /) -> tuple[Array, ...] | None:
-        results = self.start(args)
-        return None if results is None else tuple(result._download() for result in results)

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any
 
 from pjrtctx._errors import Error
@@ -59,23 +58,15 @@ def inspect(
 def _obstacles(
     platform: Platform, read: reading.Reading, survey: Survey, unresolved: list[str]
 ) -> Iterator[str]:
-    if refusal := _refusal(read.require, platform.target):
-        yield refusal
-        return
-    yield from (
-        f"{name!r} needs a callback or a handler" for name in unresolved if name not in survey.taps
-    )
-    devices = partial(Compiler(platform._backend).devices, read.device_count)
-    if refusal := _refusal(lambda: Uploader(platform._backend, read.tensors, devices())):
-        yield refusal
-
-
-def _refusal(check: Any, *args: Any) -> str | None:
+    backend = platform._backend
     try:
-        check(*args)
+        read.require(platform.target)
+        for name in unresolved:
+            if name not in survey.taps:
+                yield f"{name!r} needs a callback or a handler"
+        Uploader(backend, read.tensors, Compiler(backend).devices(read.device_count))  # or refuses
     except Error as error:
-        return str(error)
-    return None
+        yield str(error)
 
 
 def _specs(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
-/* What pthread_cleanup_push once stood for. It is still exported, but no longer declared. */
+/* Unlike the macro, it takes a record that may outlive the caller. glibc does not declare it. */
 void _pthread_cleanup_push(struct _pthread_cleanup_buffer *, void (*)(void *), void *);
 
 static void hang_if_python_has_ended(void *unused) {

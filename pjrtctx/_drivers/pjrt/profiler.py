@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from pjrtctx._drivers.pjrt.api import ffi, text
+from pjrtctx._drivers.protobuf import integer
 from pjrtctx._errors import ExecutionError
 
 
@@ -37,7 +38,7 @@ def profiling(extension: Any) -> Iterator[list[bytes]]:
 
 def _start(api: Any, device_level: int) -> Any:
     # A ProfileOptions message: host_tracer_level, device_tracer_level and version.
-    options = ffi.from_buffer(bytes([2 << 3, 2, 3 << 3, device_level, 5 << 3, 1]))
+    options = ffi.from_buffer(integer(2, 2) + integer(3, device_level) + integer(5, 1))
     profiler = _call(api, "create", "Create", options=options, options_size=len(options)).profiler
     try:
         _call(api, "start", "Handle", profiler=profiler)
