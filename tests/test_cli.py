@@ -75,6 +75,16 @@ def test_inspect():
     assert isinstance(report("inspect", SYMBOLIC)["inputs"][0]["shape"][0], str)
 
 
+def test_inspect_says_why_a_model_cannot_run(tmp_path):
+    export.save(lambda x: export.host_call("f", x, x), tmp_path / "call", floats(2))
+    export.save(lambda x: -x, tmp_path / "tpu", floats(2), platforms=["tpu"])
+    for name, words in (("call", "'f' needs a callback"), ("tpu", "exported for tpu")):
+        found = report("inspect", tmp_path / name)
+        (obstacle,) = found["obstacles"]
+        assert not found["can_run"]
+        assert words in obstacle
+
+
 @pytest.mark.parametrize(
     "model",
     [
