@@ -1,7 +1,6 @@
 """Native XLA FFI handlers, and the memory that a Python one is given."""
 
 import ctypes
-from collections.abc import Sequence
 from typing import Any
 
 from pjrtctx._drivers import _native
@@ -20,12 +19,13 @@ class Copier:
 
     on_stream = False  # whether it needs XLA's stream
 
-    def read(self, stream: int, sources: Sequence[int], specs: Sequence[TensorSpec]) -> list[Array]:
-        return list(map(_native.read_memory, sources, specs))
+    def read(
+        self, stream: int, sources: tuple[int, ...], specs: tuple[TensorSpec, ...]
+    ) -> list[Array]:
+        return _native.read_memory(sources, specs)
 
-    def write(self, stream: int, destinations: Sequence[int], arrays: Sequence[Array]) -> None:
-        for destination, array in zip(destinations, arrays, strict=True):
-            _native.write_memory(destination, array)
+    def write(self, stream: int, destinations: tuple[int, ...], arrays: list[Array]) -> None:
+        _native.write_memory(destinations, arrays)
 
 
 def address_of(handler: Any) -> int:

@@ -57,9 +57,10 @@ class _BoundSite:
         self.operands = tuple(spec._replace(dtype=widened(spec.dtype)) for spec in site.operands)
         self._widens = any(widened(s.dtype) != s.dtype for s in (*site.operands, *site.results))
 
-    def __call__(self, operands: list[Array]) -> list[Array]:
-        name, specs, results, _ = self._site
+    def call(self, operands: list[Array]) -> list[Array]:
+        results = self._site.results
         if self._widens:
+            specs = self._site.operands
             operands = [a.astype(s.dtype, copy=False) for a, s in zip(operands, specs, strict=True)]
         returned = self._function(*operands)
         if not results:
@@ -68,16 +69,17 @@ class _BoundSite:
         try:
             if len(values) != len(results):
                 raise ArgumentError(f"it must return {len(results)} arrays, not {len(values)}")
-            return list(map(self._result, values, results))
+            return [self._result(values[i], spec) for i, spec in enumerate(results)]
         except ArgumentError as error:
+            name = self._site.name
             raise ExecutionError(f"the callback {name!r} gave a wrong result: {error}") from None
 
     def zeros(self) -> list[Array]:
         return [np.zeros(spec._sizes, widened(spec.dtype)) for spec in self._site.results]
 
     def _result(self, value: Any, spec: TensorSpec) -> Array:
-        is_exact = type(value) is np.ndarray and (value.shape, value.dtype) == spec[1:]
-        if not (is_exact and value.flags.c_contiguous):
+        is_exact = type(value) is np.ndarray and value.dtype == spec.dtype
+        if not (is_exact and value.shape == spec.shape and value.flags.c_contiguous):
             value = arguments.on_host(value, spec, spec.name)
         array: Array = value.astype(widened(spec.dtype), copy=False) if self._widens else value
         return array
@@ -145,7 +147,7 @@ def _dispatch(
 ) -> bool:
     """Called on any thread, with the addresses of a custom call's arrays."""
     (number,) = copier.read(stream, operands[:1], (RUN_NUMBER,))
-    if (run := _runs.get(int(number))) is None:
+    if (run := _runs.get(number.item())) is None:
         return False
     site, outer = run.sites[index], lifetime.stalled.clients
     lifetime.stalled.clients = run.stalled
@@ -153,7 +155,7 @@ def _dispatch(
         if run.error is None:
             # A context cannot be entered twice, and calls without side effects may overlap.
             returned = run.context.copy().run(
-                site, copier.read(stream, operands[1:], site.operands)
+                site.call, copier.read(stream, operands[1:], site.operands)
             )
             copier.write(stream, results, [number, *returned] if site.ordered else returned)
             return True

@@ -112,23 +112,46 @@ PyObject *forwarding_handler(PyObject *module, PyObject *address) {
   return PyErr_Occurred() ? NULL : new_handler((Entry){.forward = (Handler *)forward});
 }
 
-/* (address, (name, shape, dtype)) -> a new array */
-PyObject *read_memory(PyObject *module, PyObject *args) {
-  unsigned long long address;
+static int check_count(PyObject *addresses, Py_ssize_t count) {
+  if (PyTuple_GET_SIZE(addresses) == count) return 0;
+  PyErr_SetString(ExecutionError, "a callback's arrays do not match its custom call");
+  return -1;
+}
+
+static PyObject *read_array(PyObject *address, PyObject *spec) {
   PyObject *name, *shape, *dtype;
-  if (!PyArg_ParseTuple(args, "K(OO!O!)", &address, &name, &PyTuple_Type, &shape,
-                        &PyArrayDescr_Type, &dtype))
+  if (!PyArg_ParseTuple(spec, "OO!O!", &name, &PyTuple_Type, &shape, &PyArrayDescr_Type, &dtype))
     return NULL;
   PyArrayObject *array = empty_array(shape, dtype);
-  if (array) copy_bytes(PyArray_DATA(array), (void *)(uintptr_t)address, PyArray_NBYTES(array));
+  if (array) copy_bytes(PyArray_DATA(array), PyLong_AsVoidPtr(address), PyArray_NBYTES(array));
   return (PyObject *)array;
 }
 
-/* (address, C-contiguous array) */
+/* (addresses, specs) -> new arrays */
+PyObject *read_memory(PyObject *module, PyObject *args) {
+  PyObject *sources, *specs;
+  if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &sources, &PyTuple_Type, &specs)) return NULL;
+  Py_ssize_t count = PyTuple_GET_SIZE(specs);
+  PyObject *arrays = check_count(sources, count) < 0 ? NULL : PyList_New(count);
+  for (Py_ssize_t i = 0; arrays && i < count; i++) {
+    PyObject *array = read_array(PyTuple_GET_ITEM(sources, i), PyTuple_GET_ITEM(specs, i));
+    if (array) PyList_SET_ITEM(arrays, i, array);
+    else Py_CLEAR(arrays);
+  }
+  return arrays;
+}
+
+/* (addresses, C-contiguous arrays) */
 PyObject *write_memory(PyObject *module, PyObject *args) {
-  unsigned long long address;
-  PyArrayObject *array;
-  if (!PyArg_ParseTuple(args, "KO!", &address, &PyArray_Type, &array)) return NULL;
-  copy_bytes((void *)(uintptr_t)address, PyArray_DATA(array), PyArray_NBYTES(array));
+  PyObject *destinations, *arrays;
+  if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &destinations, &PyList_Type, &arrays) ||
+      check_count(destinations, PyList_GET_SIZE(arrays)) < 0)
+    return NULL;
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(arrays); i++) {
+    PyArrayObject *array;
+    if (!PyArg_Parse(PyList_GET_ITEM(arrays, i), "O!", &PyArray_Type, &array)) return NULL;
+    void *destination = PyLong_AsVoidPtr(PyTuple_GET_ITEM(destinations, i));
+    copy_bytes(destination, PyArray_DATA(array), PyArray_NBYTES(array));
+  }
   Py_RETURN_NONE;
 }
