@@ -3,10 +3,14 @@ import logging
 import os
 import subprocess
 
+import jax
+import ml_dtypes
+import numpy as np
 import pytest
 from support import ADD, build_library, floats, linux_only, python, write_tree
 
-from pjrtctx import ArgumentError, Context, CreateOptions, PlatformUnavailable
+from pjrtctx import ArgumentError, Context, CreateOptions, ExecutionError, PlatformUnavailable
+from pjrtctx._drivers.jaxlib import internals
 
 pytestmark = [linux_only, pytest.mark.usefixtures("machine")]
 
@@ -202,6 +206,24 @@ def test_jaxlib_serves_without_the_plugin_and_leaves_jax_alone():
         print(ctx.plugin("cpu").path, result.item(), jax.numpy.ones(1).dtype)
     """)
     assert (done.stdout.strip(), done.stderr) == ("jaxlib 0.1 float32", "")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.int4])
+def test_jaxs_transfer_guard_does_not_reach_the_jaxlib_driver(dtype):
+    with Context(plugins={"cpu": "jaxlib"}) as ctx, jax.transfer_guard("disallow_explicit"):
+        buffer = ctx.platform("cpu").put(np.arange(3).astype(dtype))
+        assert np.asarray(buffer).tolist() == [0, 1, 2]
+
+
+def test_a_download_that_jaxlib_fails_gives_our_error(monkeypatch):
+    def fail(array):
+        raise internals.Failure("INTERNAL: the copy failed")
+
+    monkeypatch.setattr(internals, "download", fail)
+    with Context(plugins={"cpu": "jaxlib"}) as ctx:
+        buffer = ctx.platform("cpu").put(floats(3))
+        with pytest.raises(ExecutionError, match="the copy failed"):
+            np.asarray(buffer)
 
 
 @pytest.mark.parametrize(("quota", "threads"), [("100000 100000", None), ("max 100000", 1)])

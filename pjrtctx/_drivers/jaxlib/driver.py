@@ -115,7 +115,10 @@ class JaxlibClient(Client):
 
     def download(self, array: RawArray) -> Array:
         self.wait_for(array)
-        return internals.download(array)
+        try:
+            return internals.download(array)
+        except internals.Failure as failure:
+            raise translated(failure, ExecutionError) from None
 
     def track(self, result: RawArray) -> None:
         with self.lock:

@@ -63,7 +63,8 @@ def upload(array: Array, where: Place) -> RawArray:
 
 def download(array: RawArray) -> Array:
     # np.asarray would leave a view cached on the array, and a view prevents donation.
-    view, copied = array._single_device_array_to_np_array_did_copy()
+    with jax.transfer_guard_device_to_host("allow"):
+        view, copied = array._single_device_array_to_np_array_did_copy()
     result: Array = view if copied and view.flags.writeable else view.copy()
     return result
 
