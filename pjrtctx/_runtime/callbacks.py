@@ -69,6 +69,7 @@ class _BoundSite:
         try:
             if len(values) != len(results):
                 raise ArgumentError(f"it must return {len(results)} arrays, not {len(values)}")
+            # Indexing, because zip and map each add measurably to a small callback.
             return [self._result(values[i], spec) for i, spec in enumerate(results)]
         except ArgumentError as error:
             name = self._site.name

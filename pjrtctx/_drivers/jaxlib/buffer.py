@@ -24,7 +24,7 @@ def translated(failure: Exception, kind: type[Error]) -> Error:
 
 @contextmanager
 def raising(kind: type[Error]) -> Iterator[None]:
-    """Too slow for the way of a call, which catches for itself."""
+    """Launches, waits and downloads use `translated` directly, which is quicker."""
     try:
         yield
     except internals.Failure as failure:
