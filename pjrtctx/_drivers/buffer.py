@@ -1,12 +1,16 @@
 """An array on a device. Each driver derives its own kind from this one."""
 
+import operator
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.device import Device
 from pjrtctx._dtypes import Array, DType
-from pjrtctx._errors import ArgumentError, ExchangeError
+from pjrtctx._errors import ArgumentError, ExchangeError, PlatformUnavailable
 from pjrtctx._spec import describe
 
 
@@ -17,8 +21,27 @@ class Shard(NamedTuple):
     buffer: "Buffer"
 
 
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[["Buffer", Any], Any]:
+    def method(buffer: "Buffer", other: Any) -> Any:
+        return compare(
+            buffer._download(), np.asarray(other) if isinstance(other, Buffer) else other
+        )
+
+    return method
+
+
 class Buffer(ABC):
-    """An immutable array on a device, which may still be being computed."""
+    """An immutable array on a device, which may still be being computed.
+
+    `np.asarray(buffer)` copies it to the host, and DLPack shares it. Comparing, converting or
+    formatting a Buffer waits for it, and gives what the NumPy array of its values would give.
+    Unlike an array, a Buffer is hashable, by identity.
+
+    Attributes:
+        shape: The size of each axis.
+        dtype: The NumPy dtype of its elements.
+        device: The device that holds it.
+    """
 
     _is_split = False  # over several devices, though this process may have only one part
 
@@ -31,15 +54,19 @@ class Buffer(ABC):
 
     @abstractmethod
     def is_ready(self) -> bool:
-        """Whether `wait` would return or raise at once."""
+        """Returns whether the contents exist, so that `wait` would return or raise at once."""
 
     @abstractmethod
     def wait(self) -> Self:
-        """Blocks until the contents exist, and raises if the run that makes them failed."""
+        """Blocks until the contents exist, and returns the Buffer itself.
+
+        Raises:
+            ExecutionError: The run that makes the contents failed.
+        """
 
     @abstractmethod
     def delete(self) -> None:
-        """Frees the memory as soon as no run or DLPack consumer needs it."""
+        """Frees the memory as soon as no run or DLPack consumer needs it. Later use raises."""
 
     @abstractmethod
     def _download(self) -> Array:
@@ -54,11 +81,15 @@ class Buffer(ABC):
 
     @property
     def shards(self) -> tuple[Shard, ...]:
-        """The parts of it that this process has."""
+        """The parts that this process holds, each as an `index` into the whole and a `buffer`."""
         return (Shard(tuple(slice(0, size) for size in self.shape), self),)
 
     def item(self) -> Any:
-        """The only element, as a Python scalar."""
+        """Waits, and returns the only element as a Python scalar.
+
+        Raises:
+            ArgumentError: The Buffer does not have exactly one element.
+        """
         if any(size != 1 for size in self.shape):
             raise ArgumentError(f"{self!r} is not a single element; use np.asarray(buffer)")
         return self._download().item()
@@ -71,6 +102,29 @@ class Buffer(ABC):
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        return operator.index(self._download())
+
+    def __format__(self, format_spec: str) -> str:
+        if not format_spec:
+            return str(self)
+        array = self._download()
+        return format(array if array.ndim else array.item(), format_spec)  # also for bfloat16
+
+    def __str__(self) -> str:
+        try:
+            return str(self._download())
+        except (ArgumentError, PlatformUnavailable):  # its values are gone, or are not all here
+            return repr(self)
+
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)  # type: ignore[assignment]
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __hash__ = object.__hash__
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:

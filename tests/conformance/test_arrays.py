@@ -1,5 +1,6 @@
 import copy
 import gc
+import operator
 from collections import namedtuple
 
 import numpy as np
@@ -172,3 +173,25 @@ def test_a_strided_dlpack_producer(platform):
         __dlpack_device__ = BASE.__dlpack_device__
 
     assert_same(np.asarray(platform.put(Producer())), BASE[::2, ::-1])
+
+
+@pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge"])
+def test_a_buffer_compares_as_its_array_does(platform, name):
+    compare = getattr(operator, name)
+    for array in (np.array(3, np.int32), np.float32([2, 3, np.nan]), np.array(3, "bfloat16")):
+        buffer = platform.put(array)
+        for other in (3, 2.5, np.int32(3), np.int32([3, 4, 2])):
+            assert_same(compare(buffer, other), compare(array, other))
+            assert_same(compare(other, buffer), compare(other, array))
+        assert_same(compare(buffer, buffer), compare(array, array))
+
+
+def test_a_buffer_converts_and_formats_as_its_array_does(platform):
+    token, loss, narrow = platform.put((np.int32(2), np.float32(0.5), np.array(0.5, "bfloat16")))
+    assert f"{loss:.3f} {narrow:.3f} {token:03d} {loss}" == "0.500 0.500 002 0.5"
+    assert ("abc"[token], complex(loss), str(platform.put(np.arange(2)))) == ("c", 0.5, "[0 1]")
+    assert {token: 1, loss: 2}[loss] == 2
+    with pytest.raises(TypeError):
+        operator.index(loss)
+    loss.delete()
+    assert str(loss) == repr(loss)

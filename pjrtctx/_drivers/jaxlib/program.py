@@ -113,7 +113,8 @@ class JaxlibLauncher:
         donated = [at for at in self._donated if type(inputs[at]) is JaxlibBuffer]
         with self._client.lock:
             consumed = [inputs[at] for at in donated if not inputs[at]._holders]
-            if any(map(_is_deleted, inputs)) or any(inputs.count(each) > 1 for each in consumed):
+            repeated = any(sum(each is other for other in inputs) > 1 for each in consumed)
+            if repeated or any(map(_is_deleted, inputs)):
                 return None
             needed = [at for at in donated if inputs[at]._holders or inputs[at]._pins]
             for buffer in passed:
