@@ -1,3 +1,4 @@
+import pytest
 from support import EXPORTS, linux_only, python
 
 import pjrtctx
@@ -39,3 +40,17 @@ def test_every_error_is_ours_and_a_builtin():
     for error in errors:
         assert issubclass(error, pjrtctx.Error)
         assert issubclass(error, ValueError | RuntimeError | TypeError)
+
+
+@pytest.mark.parametrize("first", ["import jax", "pass"])
+def test_jax_works_after_a_cold_compile_and_exit_is_silent(first):
+    code = f"""
+        {first}
+        import sys, numpy as np, pjrtctx
+        model = pjrtctx.Context(cache=False).platform("cpu").load(sys.argv[1])
+        sys.kept_until_the_modules_are_gone = model
+        import jax.numpy as jnp
+        print(jnp.linalg.solve(2 * np.eye(2), np.ones(2)))
+    """
+    done = python(code, EXPORTS / "jax-0.12.1/multi-platform/model.jaxexport")
+    assert (done.stdout, done.stderr) == ("[0.5 0.5]\n", "")

@@ -10,6 +10,8 @@ from pjrtctx._errors import CompileError, Error
 
 # jaxlib takes its log level from whoever imports it first. This is the one that jax would set.
 with default_variables({LOG_LEVEL: "1"}):
+    # `_sdy` imports this module, which would copy its names before they exist and so break JAX.
+    import jaxlib.mlir.dialects.sdy  # noqa: F401
     from jaxlib import _jax
     from jaxlib.mlir import ir
     from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo

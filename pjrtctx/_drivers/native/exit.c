@@ -13,6 +13,9 @@ static void hang_if_python_has_ended(void *unused) {
   while (!Py_IsInitialized()) pause();
 }
 
+static pthread_key_t record_key;
+static void make_record_key(void) { pthread_key_create(&record_key, free); }
+
 static void exit_now(int status, void *unused) {
   fflush(NULL);
   _exit(status);
@@ -23,10 +26,14 @@ static void exit_now(int status, void *unused) {
    thread's C++ frames then crash. From now on this thread hangs instead, as in Python 3.14. */
 void hang_at_exit(void) {
 #ifdef __GLIBC__
-  static struct _pthread_cleanup_buffer record; /* off the stack, it runs before any unwinding */
-  static THREAD_LOCAL bool is_pushed;
-  if (!is_pushed) _pthread_cleanup_push(&record, hang_if_python_has_ended, NULL);
-  is_pushed = true;
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, make_record_key);
+  if (pthread_getspecific(record_key)) return;
+  /* Each thread needs its own record, because glibc links it to that thread's earlier ones. A
+     record that is off the stack runs before any unwinding. */
+  struct _pthread_cleanup_buffer *record = malloc(sizeof *record);
+  if (!record || pthread_setspecific(record_key, record)) return free(record);
+  _pthread_cleanup_push(record, hang_if_python_has_ended, NULL);
 #endif
 }
 

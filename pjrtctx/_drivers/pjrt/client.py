@@ -168,9 +168,11 @@ class PjrtProgram(Program):
                 api.call("Executable_Destroy", CompileError, executable=handle)
 
     def __del__(self) -> None:
-        # Once a close has begun, it is the one that destroys programs.
-        with suppress(PlatformUnavailable), self._client.in_use():
-            self._client._release(self._handle)
+        # Once a close has begun, it destroys the programs. At exit every client is closed, and
+        # the modules that the rest of this method needs may already be gone.
+        if self._client.refusal is None:
+            with suppress(PlatformUnavailable), self._client.in_use():
+                self._client._release(self._handle)
 
 
 def describe_device(api: Api, description: Any) -> DeviceFacts:
