@@ -29,9 +29,10 @@ class Registry:
             if self._platform is None:
                 self._refusal = f"pjrtctx has no way to call the host from {target.name}"
             elif HOST_HANDLER not in self._accepted and self._refusal is None:
-                self._accepted[HOST_HANDLER] = address = host_handler(target.copier)
+                address = host_handler(target.copier)
                 try:
                     self._driver.register_ffi(HOST_HANDLER, address, self._platform)
+                    self._accepted[HOST_HANDLER] = address
                 except PlatformUnavailable as error:
                     self._refusal = str(error)
 
@@ -71,16 +72,21 @@ class Registry:
             return []  # such a plugin has calls of its own, and only it knows them
         with self._lock:
             for name in calls.keys() - self._accepted.keys():
-                self._supply_kernel(name, target)
+                self._supply_kernel(name, target, probe)
             return [n for n, typed in calls.items() if not typed or not self._has(n, probe)]
 
-    def _supply_kernel(self, name: str, target: Target) -> None:
+    def _supply_kernel(self, name: str, target: Target, probe: Probe) -> None:
         if name == PRODUCT_HANDLER and (own := product_kernel()):
-            self._accepted[name] = address = forwarding_handler(own[0])  # which gives its version
+            # Every plugin takes the FFI version that a forwarding handler reports, and a probe
+            # would add a compile to each warm start.
+            address = forwarding_handler(own[0])
             self._driver.register_ffi(name, address, self.require_support(f"supply {name}"))
+            self._accepted[name] = address
         elif kernel := kernels.find(name, target.kernel_modules()):
-            self._accepted[name] = address = address_of(kernel)
+            address = address_of(kernel)
             self._driver.register_kernel(name, address, self.require_support(f"supply {name}"))
+            if probe(name):
+                self._accepted[name] = address
 
     def _has(self, name: str, probe: Probe) -> bool:
         if name not in self._accepted and probe(name):
