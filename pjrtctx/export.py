@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from pjrtctx._errors import ArgumentError
 from pjrtctx._model.files import as_path, writing
 
 __all__ = ["host_call", "save", "tap"]
+
+_HOST_CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print")
 
 
 def tap(name: str, *arrays: Any) -> None:
@@ -43,17 +45,38 @@ def save(
     if isinstance(platforms, str) or "gpu" in platforms:
         raise ArgumentError(f"platforms must list targets, as ['cpu', 'cuda'], not {platforms!r}")
     jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
-    names = sorted(set(_called_names(jitted.trace(*args, **kwargs).jaxpr)))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
+    equations = list(_equations(jitted.trace(*args, **kwargs).jaxpr))
+    names = {each.params["target_name"] for each in equations if each.primitive.name == "ffi_call"}
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in sorted(names)]
     exporter = jax.export.export(jitted, platforms=platforms, disabled_checks=allowed)
-    serialized = exporter(*args, **kwargs).serialize()
+    try:
+        serialized = exporter(*args, **kwargs).serialize()
+    except (NotImplementedError, TypeError, ValueError) as error:
+        # JAX drops a callback whose result is unused, so a callback alone is no reason to refuse.
+        if callbacks := [each for each in equations if each.primitive.name in _HOST_CALLBACKS]:
+            raise _HostCallbackError(_where(callbacks)) from error
+        raise
     with writing(destination) as file:
         file.write(serialized)
 
 
-def _called_names(jaxpr: Any) -> Iterator[str]:
+class _HostCallbackError(ArgumentError, NotImplementedError):
+    """Callers may still catch the NotImplementedError with which JAX refuses a callback."""
+
+
+def _where(callbacks: Sequence[Any]) -> str:
+    places = (
+        f"{each.primitive.name} at {source_info_util.summarize(each.source_info)}"
+        for each in callbacks
+    )
+    return (
+        f"the function calls JAX's own host callbacks, which cannot be exported: "
+        f"{', '.join(dict.fromkeys(places))}. Use pjrtctx.export.tap or host_call there instead"
+    )
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        if equation.primitive.name == "ffi_call":
-            yield equation.params["target_name"]
+        yield equation
         for inner in core.jaxprs_in_params(equation.params):
-            yield from _called_names(inner)
+            yield from _equations(inner)
