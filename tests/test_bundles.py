@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from support import EXPORTS, assert_gives_saved_results, export, floats
 
-from pjrtctx import ArgumentError, CompileOptions, Context, LoadError
+from pjrtctx import ArgumentError, CompileOptions, Context, CreateOptions, LoadError
 from pjrtctx._passes import pipeline
 
 VERSION_1 = EXPORTS.parent / "version-1.pjrtx"
@@ -64,16 +64,16 @@ def test_native_code_needs_trust_and_a_match(cpu, tmp_path, monkeypatch):
     prepared, prepare = [], pipeline.prepare
     monkeypatch.setattr(pipeline, "prepare", lambda *args: prepared.append(1) or prepare(*args))
 
-    def compiles(n=2, plugins=None, **keywords):
+    def compiles(n=2, plugins=None, threads=None, **keywords):
         prepared.clear()
-        model = (
-            Context(cache=False, plugins=plugins).platform("cpu").load(tmp_path / "b", **keywords)
-        )
+        ctx = Context(cache=False, plugins=plugins)
+        model = ctx.platform("cpu", CreateOptions(threads=threads)).load(tmp_path / "b", **keywords)
         np.testing.assert_array_equal(model.run(floats(n)), -floats(n))
         return bool(prepared)
 
     assert not compiles(trust_native=True)
     assert compiles()
+    assert compiles(threads=97, trust_native=True)
     assert compiles(n=3, trust_native=True)
     assert compiles(trust_native=True, options=CompileOptions(matmul_precision="high"))
     assert compiles(trust_native=True, plugins={"cpu": "jaxlib"}) == (

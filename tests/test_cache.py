@@ -26,10 +26,10 @@ def compiles(folder, monkeypatch):
     prepared, prepare = [], pipeline.prepare
     monkeypatch.setattr(pipeline, "prepare", lambda *args: prepared.append(1) or prepare(*args))
 
-    def compiles(program=ADD, plugins=None, **keywords):
+    def compiles(program=ADD, plugins=None, threads=2, **keywords):
         prepared.clear()
         with Context(cache=folder, plugins=plugins) as ctx:
-            platform = ctx.platform("cpu", CreateOptions(cpu_device_count=2))
+            platform = ctx.platform("cpu", CreateOptions(cpu_device_count=2, threads=threads))
             (result,) = platform.compile(program, **keywords).run(A, B)
         np.testing.assert_array_equal(result, A + B)
         return bool(prepared)
@@ -43,6 +43,7 @@ def compiles(folder, monkeypatch):
         {"program": ADD.replace("%a, %b", "%b, %a")},
         {"plugins": {"cpu": "jaxlib"}},
         {"device": 1},
+        {"threads": 3},
         {"donate": [0]},
         {"callbacks": {"f": print}},
         {"options": CompileOptions(optimize=False)},

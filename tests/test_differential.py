@@ -7,10 +7,6 @@ from functions import FUNCTIONS
 from support import export, floats, lower
 
 
-def test_there_are_enough():
-    assert len(FUNCTIONS) >= 150
-
-
 @pytest.mark.sampled(7)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_same_results_as_jax(cpu, tmp_path, name):

@@ -27,7 +27,7 @@ def attempt(
     report = TargetReport(target=target.name, status="ready", plugin=plugin)
     try:
         driver = target.load(plugin, options)
-        backend = Backend(target, driver, *target.open(driver, options), cache)
+        backend = Backend(target, driver, *target.open(driver, options), cache, options)
         report = replace(report, plugin=backend.plugin.path, devices=backend.found)
         if not backend.devices:
             objections = "; ".join(f"{d.kind} ({d}): {d.ineligible}" for d in backend.found)

@@ -11,6 +11,7 @@ from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device, DeviceInfo
 from pjrtctx._drivers.interface import Client, Driver
 from pjrtctx._errors import ArgumentError
+from pjrtctx._options import CreateOptions
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._runtime.registry import registry
@@ -28,8 +29,15 @@ def _flags() -> str:
 
 class Backend:
     def __init__(
-        self, target: Target, driver: Driver, client: Client, found: list[DeviceInfo], cache: Cache
+        self,
+        target: Target,
+        driver: Driver,
+        client: Client,
+        found: list[DeviceInfo],
+        cache: Cache,
+        options: CreateOptions,
     ) -> None:
+        self.threads = target.thread_count(options)
         self.target, self.driver, self.plugin = target, driver, driver.plugin
         self.client, self.cache = client, cache
         self.devices = tuple(best_first(found))

@@ -114,6 +114,7 @@ class Compiler:
             "device": self._devices_identity(),
             "options": records.encode(self._overrides()),
             "flags": self.backend.flags,
+            "threads": str(self.backend.threads),
         }
         return Cache.key("program", parts)
 
@@ -122,7 +123,7 @@ class Compiler:
         plugin = replace(self.backend.plugin, path=native.build_of(Path(self.backend.plugin.path)))
         count = source.signature(self.backend.cache, recipe.platform_index).device_count
         device = list(map(self.backend.target.device_identity, self.devices(count)))
-        chosen = self.options.graphs, self.options.xla, self.backend.flags
+        chosen = self.options.graphs, self.options.xla, self.backend.flags, self.backend.threads
         return digest(
             records.encode([recipe, plugin, device, chosen, native.own_build()]).encode()
         ).hex()

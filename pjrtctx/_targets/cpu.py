@@ -53,8 +53,10 @@ class Cpu(Target):
         return driver.load()
 
     def variables(self, options: CreateOptions) -> dict[str, str]:
-        threads = options.threads or usable_cores(self.root)
-        return {**super().variables(options), "PJRT_NPROC": str(threads)}
+        return {**super().variables(options), "PJRT_NPROC": self.thread_count(options)}
+
+    def thread_count(self, options: CreateOptions) -> str:
+        return os.environ.get("PJRT_NPROC", str(options.threads or usable_cores(self.root)))
 
     def client_options(self, options: CreateOptions) -> dict[str, PluginOption]:
         return {"cpu_device_count": options.cpu_device_count}

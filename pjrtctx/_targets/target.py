@@ -107,6 +107,10 @@ class Target:
         """Defaults for the variables that the plugin reads while it starts."""
         return {LOG_LEVEL: system.plugin_log_level()}
 
+    def thread_count(self, options: CreateOptions) -> str | None:
+        """The number of threads that the compiler divides each operation among, if it does."""
+        return None
+
     def client_options(self, options: CreateOptions) -> dict[str, PluginOption]:
         return {}
 

@@ -93,7 +93,7 @@ def _open(target: Target, plugin: str, name: str) -> Backend:
         )
         for f in client.devices()
     ]
-    return Backend(target, driver, client, list(devices), Cache(False))
+    return Backend(target, driver, client, list(devices), Cache(False), CreateOptions())
 
 
 def _compile(

@@ -111,7 +111,7 @@ def examine(target: Target, plugin: str) -> list[dict[str, Any]]:
             _step(name, True, "PJRT API {}.{}".format(*version) if version else "built in")
         )
         name = "devices"
-        backend = Backend(target, driver, *target.open(driver, options), Cache(False))
+        backend = Backend(target, driver, *target.open(driver, options), Cache(False), options)
     except Error as error:
         return [*steps, _step(name, False, str(error))]
     listed = "; ".join(f"{d} {d.kind} {d.ineligible or ''}".strip() for d in backend.found)
