@@ -1,0 +1,1 @@
+"""A seeded differential fuzzer: small StableHLO programs, with NumPy as the oracle."""

@@ -1,0 +1,87 @@
+"""Runs programs in a child process, so that a crash is only a finding, and shrinks what fails."""
+
+import multiprocessing
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from fuzz.graph import case, in_order, widened
+from pjrtctx import CompileOptions, Context, Error
+
+PATIENCE_SECONDS = 60
+
+
+def difference(platform, folder, program, optimize=True):
+    """What is wrong with the results of a `Case`, or None."""
+    (path := Path(folder, "model.mlir")).write_text(program.text)
+    try:
+        options = CompileOptions(optimize=optimize)
+        model = platform.load(path, weights=program.weights or None, options=options)
+        results = model.run(*program.arguments)
+    except Error as error:
+        return f"refused: {str(error)[:300]}"
+    results = results if isinstance(results, tuple) else [results]
+    for actual, expected in zip(results, program.expected, strict=True):
+        same_type = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        if not same_type or not np.array_equal(widened(actual), widened(expected), equal_nan=True):
+            return f"wrong: {actual.ravel()[:12]} should be {expected.ravel()[:12]}"
+    return None
+
+
+def _serve(connection, plugins):
+    with Context(plugins=plugins, cache=False) as ctx, tempfile.TemporaryDirectory() as folder:
+        platform = ctx.platform("cpu")
+        while program := connection.recv():
+            connection.send(difference(platform, folder, program))
+
+
+class Runner:
+    def __init__(self, plugins):
+        self._plugins, self._child = plugins, None
+
+    def check(self, results):
+        if self._child is None:
+            spawn = multiprocessing.get_context("spawn")
+            self._connection, theirs = spawn.Pipe()
+            self._child = spawn.Process(target=_serve, args=(theirs, self._plugins), daemon=True)
+            self._child.start()
+            theirs.close()
+        self._connection.send(case(results))
+        try:
+            if self._connection.poll(PATIENCE_SECONDS):
+                return self._connection.recv()
+            finding = "hung: it gave no answer"
+        except (EOFError, OSError):
+            finding = "crashed: the process ended"
+        self._child.kill()
+        self._child = None
+        return finding
+
+    def close(self):
+        if self._child is not None:
+            self._connection.send(None)
+            self._child.join()
+
+    def shrink(self, results, finding):
+        """Returns earlier results, and turns operations into leaves, while it still fails."""
+
+        def still_fails(candidate):
+            return (self.check(candidate) or "")[:5] == finding[:5]
+
+        for node in in_order(results):
+            if node.role == "operation" and still_fails([node]):
+                results = [node]
+                break
+        for node in reversed(in_order(results)):
+            if node in results or node not in in_order(results):
+                continue
+            before = node.role, node.operands
+            for role in ("argument", "constant"):
+                if role == node.role:
+                    break
+                node.role, node.operands = role, []
+                if still_fails(results):
+                    break
+                node.role, node.operands = before
+        return results
