@@ -46,7 +46,7 @@ def onnx_inputs(workload: str) -> dict[str, np.ndarray]:
 
 def read_tensors(weights: Path, place: Callable = np.asarray) -> dict:
     """One at a time, without mapping the file, which would count against the peer's memory."""
-    from pjrtctx._model.checkpoints import open_checkpoint
+    from pjrtctx._weights.checkpoints import open_checkpoint
 
     tensors = {name: describe() for name, describe in open_checkpoint(weights).items()}
     used = (n for n, t in tensors.items() if t.dtype == np.float32 and ".attn.bias" not in n)

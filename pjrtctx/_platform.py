@@ -64,7 +64,7 @@ class Platform:
         options: CompileOptions | None = None,
     ) -> "Executable":
         """Compiles StableHLO text or bytecode whose `main` has static shapes."""
-        from pjrtctx._passes.recipe import Recipe
+        from pjrtctx._compiler.spec import CompileSpec
         from pjrtctx._runtime.source import Source
 
         if isinstance(program, bytearray | memoryview):
@@ -76,7 +76,7 @@ class Platform:
                 f"{program!r:.60}; platform.load takes a path"
             )
         compiler = self._compiler(callbacks, device, devices, options)
-        return compiler.compile(Source(program), Recipe(donate=_positions(donate)))
+        return compiler.compile(Source(program), CompileSpec(donate=_positions(donate)))
 
     def load(
         self,
@@ -94,7 +94,8 @@ class Platform:
 
         `trust_native` lets it run a bundle's native code, which can do whatever a program can.
         """
-        from pjrtctx._model import blueprint, files, model, reading
+        from pjrtctx import _files as files
+        from pjrtctx._model import blueprint, model, reading
 
         compiler = replace(
             self._compiler(callbacks, device, devices, options), trust_native=trust_native is True
@@ -108,8 +109,8 @@ class Platform:
 
     def load_weights(self, source: Any, device: Device | int | None = None) -> dict[str, Buffer]:
         """Every tensor of a checkpoint, by name, for several models to share as `weights`."""
-        from pjrtctx._model.checkpoints import open_checkpoint
-        from pjrtctx._model.upload import Uploader
+        from pjrtctx._weights.checkpoints import open_checkpoint
+        from pjrtctx._weights.upload import Uploader
 
         chosen = self._backend.device(device)
         tensors = {name: describe() for name, describe in open_checkpoint(source).items()}

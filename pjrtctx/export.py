@@ -11,7 +11,7 @@ import jax
 from jax.extend import core, source_info_util
 
 from pjrtctx._errors import ArgumentError
-from pjrtctx._model.files import as_path, writing
+from pjrtctx._files import as_path, writing
 
 __all__ = ["host_call", "save", "tap"]
 

@@ -23,11 +23,15 @@ def public_names(modules):
 
 def parameters(thing):
     """Each parameter's name, kind and default. Users make only some of the classes."""
-    is_made_by_users = getattr(thing, "__name__", "").endswith(("Context", "Options", "Job", "Spec"))
+    is_made_by_users = getattr(thing, "__name__", "").endswith(
+        ("Context", "Options", "Job", "Spec")
+    )
     if not inspect.isfunction(thing) and not (inspect.isclass(thing) and is_made_by_users):
         return []
     listed = inspect.signature(thing).parameters.values()
-    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in listed]
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in listed
+    ]
 
 
 def describe(modules=("pjrtctx", "pjrtctx.export")):
@@ -35,7 +39,9 @@ def describe(modules=("pjrtctx", "pjrtctx.export")):
     return {
         "python": {name: parameters(thing) for name, thing in public_names(modules)},
         "commands": {
-            name: sorted(flag for each in command.params for flag in each.opts + each.secondary_opts)
+            name: sorted(
+                flag for each in command.params for flag in each.opts + each.secondary_opts
+            )
             for name, command in commands.items()
         },
     }

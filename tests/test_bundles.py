@@ -4,7 +4,7 @@ import pytest
 from support import EXPORTS, assert_gives_saved_results, export, floats
 
 from pjrtctx import ArgumentError, CompileOptions, Context, CreateOptions, LoadError
-from pjrtctx._passes import pipeline
+from pjrtctx._compiler import pipeline
 
 VERSION_1 = EXPORTS.parent / "version-1.pjrtx"
 MLP = EXPORTS / "jax-0.8.1/mlp-weights"

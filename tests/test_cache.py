@@ -9,7 +9,7 @@ import pytest
 from support import ADD, floats, linux_only, python, write_tree
 
 from pjrtctx import CompileOptions, Context, CreateOptions, export
-from pjrtctx._passes import pipeline
+from pjrtctx._compiler import pipeline
 from pjrtctx._runtime import cache
 
 A, B = floats(2, 4)

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import EXPORTS, WHOLE
 
-from pjrtctx import Error
-from pjrtctx._model import formats, parameters
-from pjrtctx._model.checkpoints import open_checkpoint
+from pjrtctx import Error, _formats
+from pjrtctx._model import parameters
 from pjrtctx._runtime.source import Source
+from pjrtctx._weights.checkpoints import open_checkpoint
 
 edits = st.lists(
     st.tuples(
@@ -68,8 +68,8 @@ def test_jax_export(cpu, exports, name):
     """The program inside goes to jaxlib's reader, not ours, so it stays as it was."""
     path = exports / name / "model.jaxexport"
     describe = partial(Source.signature, cache=cpu._backend.cache, platform_index=None)
-    signature = describe(formats.read(path, describe).source)
-    survives(path, lambda: parameters.read(formats.read(path, describe), signature))
+    signature = describe(_formats.read(path, describe).source)
+    survives(path, lambda: parameters.read(_formats.read(path, describe), signature))
 
 
 @pytest.mark.parametrize("file", ["functions/forward.meta", "data/fc.bias"])
@@ -102,9 +102,9 @@ def test_a_bundle_whose_checksum_was_made_to_fit(cpu, tmp_path):
         text = manifest.read_bytes()
         content = data[: -40 - size] + text + len(text).to_bytes(8, "little")
         (tmp_path / "b").write_bytes(content + hashlib.sha256(content).digest())
-        file = formats.read(tmp_path / "b", None)
+        file = _formats.read(tmp_path / "b", None)
         if file.source.code == program:  # or it is for jaxlib's reader
             cpu.load(tmp_path / "b")
 
-    program = formats.read(EXPORTS.parent / "version-1.pjrtx", None).source.code
+    program = _formats.read(EXPORTS.parent / "version-1.pjrtx", None).source.code
     survives(manifest, load)

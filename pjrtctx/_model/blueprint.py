@@ -5,15 +5,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from pjrtctx._compiler.spec import CompileSpec
 from pjrtctx._errors import ArgumentError, CompileError
+from pjrtctx._formats import bundle
 from pjrtctx._model import parameters, symbols
-from pjrtctx._model.formats import bundle
 from pjrtctx._model.reading import Reading, Shapes
-from pjrtctx._model.upload import Uploader
-from pjrtctx._passes.recipe import Recipe
 from pjrtctx._runtime.compiler import Compiler
 from pjrtctx._runtime.executable import Executable
 from pjrtctx._runtime.source import Source
+from pjrtctx._weights.upload import Uploader
 
 
 class Blueprint:
@@ -22,7 +22,9 @@ class Blueprint:
         self.devices = compiler.devices(reading.device_count)
         self._weights = Uploader(compiler.backend, reading.tensors, self.devices)
         self._shared = set(filter(self._weights.is_resident, reading.tensors))
-        self._recipes: weakref.WeakKeyDictionary[Executable, Recipe] = weakref.WeakKeyDictionary()
+        self._recipes: weakref.WeakKeyDictionary[Executable, CompileSpec] = (
+            weakref.WeakKeyDictionary()
+        )
         self._binding = None
         if symbols.any_in(reading.passed) and len(self.devices) == 1:
             # Every specialisation shares these, the later ones too.

@@ -8,10 +8,10 @@ from typing import Any, Self
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device, first_local
 from pjrtctx._errors import ArgumentError
+from pjrtctx._files import as_path
+from pjrtctx._formats.model_file import Leaf
 from pjrtctx._model import parameters, symbols
 from pjrtctx._model.blueprint import Blueprint
-from pjrtctx._model.files import as_path
-from pjrtctx._model.model_file import Leaf
 from pjrtctx._model.reading import Shapes
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.executable import Executable, Launch

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pjrtctx._errors import ArgumentError, LoadError
-from pjrtctx._model.model_file import MAX_LEAVES, Leaf, ModelFile
+from pjrtctx._formats.model_file import MAX_LEAVES, Leaf, ModelFile
 from pjrtctx._spec import Signature, TensorSpec
 from pjrtctx._tree import Tree, dotted, flatten_like, leaves
 

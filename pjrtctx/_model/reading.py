@@ -6,16 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pjrtctx import _formats
+from pjrtctx._compiler.spec import CompileSpec
 from pjrtctx._errors import ArgumentError, CompileError, LoadError
-from pjrtctx._model import formats, parameters, symbols, weights
-from pjrtctx._model.checkpoints import open_checkpoint
-from pjrtctx._model.files import reading
-from pjrtctx._model.model_file import ModelFile
+from pjrtctx._files import reading
+from pjrtctx._formats.model_file import ModelFile
+from pjrtctx._model import parameters, symbols
 from pjrtctx._model.parameters import Parameter
-from pjrtctx._model.tensor import Tensor
-from pjrtctx._passes.recipe import Recipe
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._spec import TensorSpec
+from pjrtctx._weights import matching
+from pjrtctx._weights.checkpoints import open_checkpoint
+from pjrtctx._weights.tensor import Tensor
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -28,7 +30,7 @@ class Reading:
     parameters: Sequence[Parameter]
     free: Sequence[Parameter]  # those that stay in the call
     tensors: dict[int, Tensor]  # for the program's other inputs
-    recipe: Recipe
+    recipe: CompileSpec
     device_count: int
 
     @cached_property
@@ -48,7 +50,9 @@ class Reading:
         first = self.parameters[: len(self.parameters) > 1]
         return bound or [each for each in first if isinstance(each.tree, dict | list)]
 
-    def recipe_for(self, shapes: Sequence[tuple[int, ...]], shared: Collection[int] = ()) -> Recipe:
+    def recipe_for(
+        self, shapes: Sequence[tuple[int, ...]], shared: Collection[int] = ()
+    ) -> CompileSpec:
         """`shapes` are those of `passed`. Specialisations share all the weights."""
         inputs, given, bound = self.inputs, iter(shapes), tuple(sorted(self.tensors))
         every = (
@@ -76,7 +80,7 @@ class Reading:
 def read(path: Path, source: Any, donate: Sequence[int], target: str, cache: Cache) -> Reading:
     with reading(path):
         try:
-            file = formats.read(path, lambda program: program.signature(cache, None))
+            file = _formats.read(path, lambda program: program.signature(cache, None))
             index = file.platforms.index(target) if target in file.platforms else 0
             platform_index = index if len(file.platforms) > 1 else None
             signature = file.source.signature(cache, platform_index)
@@ -87,9 +91,9 @@ def read(path: Path, source: Any, donate: Sequence[int], target: str, cache: Cac
 
     for checkpoint in (file.constants, file.weights if source is None else open_checkpoint(source)):
         if checkpoint is not None:
-            free, matched = weights.match(free, checkpoint)
+            free, matched = matching.match(free, checkpoint)
             tensors |= matched
-    recipe = Recipe(platform_index=platform_index, donate=_donated_inputs(free, donate))
+    recipe = CompileSpec(platform_index=platform_index, donate=_donated_inputs(free, donate))
     return Reading(file, every, free, tensors, recipe, signature.device_count)
 
 
@@ -98,7 +102,7 @@ def _stored(file: ModelFile, every: list[Parameter]) -> tuple[list[Parameter], d
     names, tensors = file.bound or ((), {})
     wanted = parameters.program_inputs(each for each in every if each.name in names)
     if wanted.keys() != tensors.keys() or not all(
-        weights.fits(tensors[at], spec) for at, spec in wanted.items()
+        matching.fits(tensors[at], spec) for at, spec in wanted.items()
     ):
         raise LoadError("it is damaged: its weights are not those of its arguments")
     return [each for each in every if each.name not in names], dict(tensors)

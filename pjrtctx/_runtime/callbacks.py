@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pjrtctx._compiler.sites import Site, widened
 from pjrtctx._drivers import lifetime
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.handlers import Copier, python_handler
 from pjrtctx._drivers.interface import Client, Launcher
 from pjrtctx._dtypes import Array
 from pjrtctx._errors import ArgumentError, ExecutionError
-from pjrtctx._passes.sites import Site, widened
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.interrupts import interruptibly
 from pjrtctx._spec import TensorSpec, describe

@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from pjrtctx import _records as records
+from pjrtctx._compiler.spec import CompileSpec, ProgramInfo
 from pjrtctx._drivers import compile_options
 from pjrtctx._drivers._native import release_free_memory
 from pjrtctx._drivers.device import Device, first_local
 from pjrtctx._drivers.handlers import product_kernel
 from pjrtctx._errors import ArgumentError, CompileError
 from pjrtctx._options import CompileOptions, XlaOverride
-from pjrtctx._passes.recipe import Recipe, Traits
 from pjrtctx._phases import phase
 from pjrtctx._progress import progress
-from pjrtctx._runtime import layouts, native
+from pjrtctx._runtime import layouts, native_code
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache, digest
 from pjrtctx._runtime.callbacks import Callbacks
@@ -48,27 +48,27 @@ class Compiler:
     def compile(
         self,
         source: Source,
-        recipe: Recipe,
+        recipe: CompileSpec,
         weights: Weights | None = None,
         names: Names | None = None,
     ) -> Executable:
         """`names` replace those of the inputs."""
         client, names = self.backend.client, names or {}
-        traits, (main, *steps) = interruptibly(client, self.obtain, source, self.complete(recipe))
-        plan, signature = traits.preparation, traits.signature
+        info, (main, *steps) = interruptibly(client, self.obtain, source, self.complete(recipe))
+        plan, signature = info.preparation, info.signature
         free = (at for at in itertools.count() if at not in recipe.weights)
         inputs = tuple(s._replace(name=names.get(next(free), s.name)) for s in signature.inputs)
-        traits = replace(traits, signature=signature._replace(inputs=inputs))
+        info = replace(info, signature=signature._replace(inputs=inputs))
         specs = [
             s if step is not None else s._replace(name=names[at]) for step, at, s in plan.slots
         ]
         devices = self.devices(signature.device_count)
-        placements = layouts.placements(traits, devices)
-        splits = placements[len(inputs) + bool(traits.sites) :][: len(specs)]
+        placements = layouts.placements(info, devices)
+        splits = placements[len(inputs) + bool(info.sites) :][: len(specs)]
         with phase("load weights"):
             buffers = prepare(plan, steps, weights, splits, client) if weights else []
         bound = list(zip(specs, buffers, strict=True))
-        return Executable(client, main.program, traits, devices, placements, bound, self.callbacks)
+        return Executable(client, main.program, info, devices, placements, bound, self.callbacks)
 
     def devices(self, count: int) -> tuple[Device, ...]:
         """Those for a program that needs this many."""
@@ -88,7 +88,7 @@ class Compiler:
             raise ArgumentError(f"the first {count} devices are other processes'; pass devices=")
         return chosen
 
-    def complete(self, recipe: Recipe) -> Recipe:
+    def complete(self, recipe: CompileSpec) -> CompileSpec:
         """Adds what the platform and the options decide."""
         passes = self.backend.target.passes if self.options.optimize else ()
         kernel = product_kernel() if "kernels" in passes and self.backend.registry.works else None
@@ -105,7 +105,7 @@ class Compiler:
         with self.backend.client.in_use():
             self.backend.registry.register(name, handler, self._has_handler)
 
-    def _cache_key(self, source: Source, recipe: Recipe) -> str:
+    def _cache_key(self, source: Source, recipe: CompileSpec) -> str:
         """Everything that decides what is compiled. The cache adds our own build, and jaxlib's."""
         parts = {
             "program": source.digest,
@@ -118,23 +118,25 @@ class Compiler:
         }
         return Cache.key("program", parts)
 
-    def native_key(self, source: Source, recipe: Recipe) -> str:
+    def native_key(self, source: Source, recipe: CompileSpec) -> str:
         """Like the cache's key, but the same on another machine that can run the same code."""
-        plugin = replace(self.backend.plugin, path=native.build_of(Path(self.backend.plugin.path)))
+        plugin = replace(
+            self.backend.plugin, path=native_code.build_of(Path(self.backend.plugin.path))
+        )
         count = source.signature(self.backend.cache, recipe.platform_index).device_count
         device = list(map(self.backend.target.device_identity, self.devices(count)))
         chosen = self.options.graphs, self.options.xla, self.backend.flags, self.backend.threads
         return digest(
-            records.encode([recipe, plugin, device, chosen, native.own_build()]).encode()
+            records.encode([recipe, plugin, device, chosen, native_code.own_build()]).encode()
         ).hex()
 
-    def packed(self, source: Source, recipe: Recipe) -> bytes:
+    def packed(self, source: Source, recipe: CompileSpec) -> bytes:
         """Native code. A program that was deserialized cannot be serialized again."""
         with self.backend.client.in_use():
             stored = self.backend.cache.get(self._cache_key(source, recipe))
-            return stored or b"".join(native.pack(*self._build(source, recipe)))
+            return stored or b"".join(native_code.pack(*self._build(source, recipe)))
 
-    def obtain(self, source: Source, recipe: Recipe) -> tuple[Traits, list[Compiled]]:
+    def obtain(self, source: Source, recipe: CompileSpec) -> tuple[ProgramInfo, list[Compiled]]:
         # The processes of a job may compile together, so none may skip it.
         is_alone = all(device.is_local for device in self.backend.all_devices)
         cache = self.backend.cache if is_alone else Cache(False)
@@ -149,52 +151,52 @@ class Compiler:
             if entry is not None and (restored := self._restore(entry)):
                 return restored
             with progress("Compiling"):
-                traits, programs = self._build(source, recipe)
+                info, programs = self._build(source, recipe)
             if cache.folder is not None:
                 with suppress(CompileError):  # not every plugin can serialize every program
-                    cache.put(key, *native.pack(traits, programs))
-            return traits, programs
+                    cache.put(key, *native_code.pack(info, programs))
+            return info, programs
 
-    def _restore(self, entry: bytes) -> tuple[Traits, list[Compiled]] | None:
-        traits, pieces = native.unpack(entry)
-        self._link(traits)
+    def _restore(self, entry: bytes) -> tuple[ProgramInfo, list[Compiled]] | None:
+        info, pieces = native_code.unpack(entry)
+        self._link(info)
         try:
-            return traits, [
+            return info, [
                 Compiled(self.backend.client.deserialize(code, *where), digest)
-                for (digest, code), where in zip(pieces, self._settings(traits), strict=False)
+                for (digest, code), where in zip(pieces, self._settings(info), strict=False)
             ]
         except CompileError as error:
             logger.info("the plugin refused a stored program, which is compiled again: %s", error)
             return None
 
-    def _build(self, source: Source, recipe: Recipe) -> tuple[Traits, list[Compiled]]:
-        from pjrtctx._passes import pipeline
+    def _build(self, source: Source, recipe: CompileSpec) -> tuple[ProgramInfo, list[Compiled]]:
+        from pjrtctx._compiler import pipeline
 
         release_free_memory()  # or the compile comes on top of it
         dump_to = Path(self.options.dump_to) if self.options.dump_to else None
         with phase("passes"):
-            traits, programs = pipeline.prepare(source.code, recipe, dump_to)
-        self._link(traits)
+            info, programs = pipeline.prepare(source.code, recipe, dump_to)
+        self._link(info)
         compiled = [
             Compiled(
                 self.backend.client.compile(code, options, devices), digest(code, options).hex()
             )
-            for code, (options, devices) in zip(programs, self._settings(traits), strict=False)
+            for code, (options, devices) in zip(programs, self._settings(info), strict=False)
         ]
-        return replace(traits, tilings=layouts.tilings(traits, compiled[0].program)), compiled
+        return replace(info, tilings=layouts.tilings(info, compiled[0].program)), compiled
 
-    def _settings(self, traits: Traits) -> Iterator[tuple[bytes, Sequence[Device]]]:
+    def _settings(self, info: ProgramInfo) -> Iterator[tuple[bytes, Sequence[Device]]]:
         """The options and devices of the main program, and then those of any number of steps."""
-        devices = self.devices(traits.signature.device_count)
-        yield self._encode(devices, traits), devices
+        devices = self.devices(info.signature.device_count)
+        yield self._encode(devices, info), devices
         first = [first_local(devices)]
         yield from itertools.repeat((self._encode(first, None), first))
 
-    def _link(self, traits: Traits) -> None:
+    def _link(self, info: ProgramInfo) -> None:
         """Makes sure that each of the program's custom calls has a handler."""
-        for site in traits.sites:
+        for site in info.sites:
             self.backend.registry.require_support(f"bind the callback {site.name!r}")
-        if names := ", ".join(map(repr, self.unresolved(traits.calls))):
+        if names := ", ".join(map(repr, self.unresolved(info.calls))):
             raise CompileError(
                 f"nothing on {self.backend.target.name} resolves the custom calls {names}. "
                 "Bind each in callbacks=, or give it a handler with platform.register_ffi"
@@ -213,19 +215,19 @@ class Compiler:
         kept = {name: v for name, v in defaults.items() if f"--{name}" not in self.backend.flags}
         return {**kept, **self.options.xla}
 
-    def _encode(self, devices: Sequence[Device], traits: Traits | None) -> bytes:
+    def _encode(self, devices: Sequence[Device], info: ProgramInfo | None) -> bytes:
         return compile_options.encode(
             [device._id for device in devices],
             self._overrides(),
-            replicated=traits is not None and traits.signature.replicated,
-            shardy=traits is not None and traits.shardy,
+            replicated=info is not None and info.signature.replicated,
+            shardy=info is not None and info.shardy,
         )
 
     def _has_handler(self, name: str) -> bool:
         version = self.backend.stablehlo_version
 
         def write_probe() -> bytes:
-            from pjrtctx._passes import custom_calls
+            from pjrtctx._compiler.legalize import custom_calls
 
             return custom_calls.probe(name, version)
 

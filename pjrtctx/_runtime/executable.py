@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from pjrtctx._compiler.spec import ProgramInfo
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device, first_local
 from pjrtctx._drivers.interface import Client, Program
 from pjrtctx._dtypes import Array
 from pjrtctx._errors import ArgumentError
-from pjrtctx._passes.recipe import Traits
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.callbacks import RUN_NUMBER, Callbacks, CallingLauncher
 from pjrtctx._runtime.interrupts import interruptibly
@@ -33,18 +33,18 @@ class Executable:
         self,
         client: Client,
         program: Program,
-        traits: Traits,
+        info: ProgramInfo,
         devices: tuple[Device, ...],
         placements: Sequence[Placement],
         weights: Sequence[tuple[TensorSpec, Buffer]],
         callbacks: Callbacks,
     ) -> None:
-        self.inputs, self.outputs, self._donated, *_ = traits.signature
+        self.inputs, self.outputs, self._donated, *_ = info.signature
         self.devices, self.device = devices, first_local(devices)
         self._client, self._program, self._weights = client, program, weights
         self._placements = placements[: len(self.inputs)]
 
-        passed = (*self.inputs, RUN_NUMBER) if traits.sites else self.inputs
+        passed = (*self.inputs, RUN_NUMBER) if info.sites else self.inputs
         arrays = [*passed, *(spec for spec, _ in weights), *self.outputs]
         arrays = [
             way.part_of(spec) for way, spec in zip(placements, arrays, strict=False)
@@ -55,13 +55,13 @@ class Executable:
         launcher = program.launcher(signature, bound)
         if len(devices) > 1:
             launcher = ShardedLauncher(launcher, placements[: len(passed)], placements[count:])
-        if traits.sites:
+        if info.sites:
             way = placements[len(self.inputs)] if placements else None
-            launcher = CallingLauncher(launcher, client, traits.sites, callbacks, way)
+            launcher = CallingLauncher(launcher, client, info.sites, callbacks, way)
         self._start: Launch[tuple[Buffer, ...]] = launcher.start
         self._run: Launch[tuple[Array, ...]] = launcher.run
         # A loop of hours may run inside the launch: on a GPU, or on a CPU if it looks cheap.
-        if traits.loops and not traits.sites:
+        if info.loops and not info.sites:
             self._start = partial(interruptibly, client, launcher.start)
             self._run = partial(interruptibly, client, launcher.run)
 

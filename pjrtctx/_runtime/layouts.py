@@ -2,42 +2,42 @@
 
 from collections.abc import Sequence
 
+from pjrtctx._compiler.spec import ProgramInfo
 from pjrtctx._drivers.device import Device
 from pjrtctx._drivers.interface import Program
 from pjrtctx._errors import CompileError
-from pjrtctx._passes.recipe import Traits
 from pjrtctx._runtime.callbacks import RUN_NUMBER
 from pjrtctx._runtime.sharded import Placement
 from pjrtctx._spec import TensorSpec, Tiling
 
 
-def tilings(traits: Traits, program: Program) -> tuple[Tiling, ...]:
+def tilings(info: ProgramInfo, program: Program) -> tuple[Tiling, ...]:
     """As the compiled program asks. Empty for one device."""
-    count, ranks = traits.signature.device_count, [len(spec.shape) for spec in _arrays(traits)]
+    count, ranks = info.signature.device_count, [len(spec.shape) for spec in _arrays(info)]
     if count == 1:
         return ()
-    if traits.signature.replicated:
+    if info.signature.replicated:
         return tuple(Tiling((count, *[1] * (rank - 1)), tuple(range(count))) for rank in ranks)
     from pjrtctx._drivers.shardings import tiling
 
     inputs, outputs = program.shardings()
-    every = inputs + outputs[: len(traits.signature.outputs)]
+    every = inputs + outputs[: len(info.signature.outputs)]
     if len(every) != len(ranks):
         raise CompileError("the plugin does not say how it has split the inputs and outputs")
     return tuple(tiling(each, rank, count) for each, rank in zip(every, ranks, strict=True))
 
 
-def placements(traits: Traits, devices: Sequence[Device]) -> list[Placement]:
+def placements(info: ProgramInfo, devices: Sequence[Device]) -> list[Placement]:
     return [
-        Placement(spec._sizes, spec.dtype, tiling, tuple(devices), traits.signature.replicated)
-        for spec, tiling in zip(_arrays(traits), traits.tilings, strict=False)
+        Placement(spec._sizes, spec.dtype, tiling, tuple(devices), info.signature.replicated)
+        for spec, tiling in zip(_arrays(info), info.tilings, strict=False)
     ]
 
 
-def _arrays(traits: Traits) -> list[TensorSpec]:
+def _arrays(info: ProgramInfo) -> list[TensorSpec]:
     """The whole arrays of the program's inputs, and then of its outputs."""
-    signature = traits.signature
-    added = [*[RUN_NUMBER] * bool(traits.sites), *(slot.spec for slot in traits.preparation.slots)]
+    signature = info.signature
+    added = [*[RUN_NUMBER] * bool(info.sites), *(slot.spec for slot in info.preparation.slots)]
     if signature.replicated:
         added = [spec._replace(shape=(signature.device_count, *spec.shape)) for spec in added]
     return [*signature.inputs, *added, *signature.outputs]

@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from pjrtctx._compiler.spec import Preparation
 from pjrtctx._drivers._native import release_free_memory
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.interface import Client, Launcher, Program
 from pjrtctx._errors import ArgumentError
-from pjrtctx._passes.recipe import Preparation
 from pjrtctx._progress import progress
 from pjrtctx._runtime.sharded import Placement
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
+from pjrtctx._compiler.sites import HOST_HANDLER, PRODUCT_HANDLER
 from pjrtctx._drivers.handlers import address_of, forwarding_handler, product_kernel
 from pjrtctx._drivers.interface import Driver
 from pjrtctx._errors import ArgumentError, CompileError, PlatformUnavailable
-from pjrtctx._passes.sites import HOST_HANDLER, PRODUCT_HANDLER
 from pjrtctx._runtime.callbacks import host_handler
-from pjrtctx._targets import kernels
+from pjrtctx._targets import jaxlib_kernels
 from pjrtctx._targets.target import Target
 
 Probe = Callable[[str], bool]  # whether a call of this name compiles
@@ -82,7 +82,7 @@ class Registry:
             address = forwarding_handler(own[0])
             self._driver.register_ffi(name, address, self.require_support(f"supply {name}"))
             self._accepted[name] = address
-        elif kernel := kernels.find(name, target.kernel_modules()):
+        elif kernel := jaxlib_kernels.find(name, target.kernel_modules()):
             address = address_of(kernel)
             self._driver.register_kernel(name, address, self.require_support(f"supply {name}"))
             if probe(name):

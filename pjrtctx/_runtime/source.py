@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from pjrtctx import _records as records
-from pjrtctx._passes.recipe import Survey
+from pjrtctx._compiler.spec import Survey
 from pjrtctx._runtime.cache import Cache, digest
 from pjrtctx._spec import Signature
 
@@ -32,7 +32,7 @@ class Source:
 
     def _survey(self, cache: Cache, platform_index: int | None, what: str, kind: type[T]) -> T:
         def work_out() -> bytes:
-            from pjrtctx._passes import survey  # only on a miss: jaxlib is slow to import
+            from pjrtctx._compiler import survey
 
             return records.encode(getattr(survey, what)(self.code, platform_index)).encode()
 

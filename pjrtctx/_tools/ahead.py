@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from pjrtctx import _errors as errors
+from pjrtctx import _files as files
 from pjrtctx._context import child
 from pjrtctx._context.context import Context
 from pjrtctx._drivers.device import Device
 from pjrtctx._environment import default_variables
-from pjrtctx._model import blueprint, files, reading, symbols
+from pjrtctx._model import blueprint, reading, symbols
 from pjrtctx._options import CompileOptions, CreateOptions
 from pjrtctx._progress import progress
-from pjrtctx._runtime import native
+from pjrtctx._runtime import native_code
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._runtime.compiler import Compiler
@@ -122,7 +123,7 @@ def _compile(
         if error.code != "RESOURCE_EXHAUSTED":
             raise
         return {"output": None, "fits": False, "device_bytes": memory, "reason": str(error)[:500]}
-    compiled = {compiler.native_key(source, recipe): b"".join(native.pack(traits, programs))}
+    compiled = {compiler.native_key(source, recipe): b"".join(native_code.pack(traits, programs))}
     blueprint.save(read, Path(output), embed, compiled)
     figures = summary(programs[0].program)
     needed = sum(figures.get(f"{part}_size_in_bytes", 0) for part in ("argument", "output", "temp"))

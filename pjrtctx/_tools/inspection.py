@@ -5,15 +5,15 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pjrtctx._compiler.spec import Survey
 from pjrtctx._errors import Error
+from pjrtctx._files import as_path
 from pjrtctx._model import parameters, reading
-from pjrtctx._model.files import as_path
-from pjrtctx._model.upload import Uploader
-from pjrtctx._passes.recipe import Survey
 from pjrtctx._platform import Platform
 from pjrtctx._runtime.compiler import Compiler
 from pjrtctx._spec import TensorSpec
 from pjrtctx._tree import dotted, leaves
+from pjrtctx._weights.upload import Uploader
 
 
 def inspect(

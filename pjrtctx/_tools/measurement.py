@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pjrtctx._errors import ArgumentError
-from pjrtctx._model.files import as_path, writing
+from pjrtctx._files import as_path, writing
 from pjrtctx._model.model import Model
 from pjrtctx._phases import Span, phase, recording
 from pjrtctx._platform import Platform

@@ -11,13 +11,13 @@ from numpy.lib import format as npy_format
 
 from pjrtctx._dtypes import BY_DTYPE, Array
 from pjrtctx._errors import ArgumentError
+from pjrtctx._files import as_path, read_head, reading, writing
 from pjrtctx._model import parameters, symbols
-from pjrtctx._model.checkpoints import npy, open_checkpoint
-from pjrtctx._model.files import as_path, read_head, reading, writing
 from pjrtctx._model.model import Model
-from pjrtctx._model.weights import typed_as
 from pjrtctx._runtime import arguments
 from pjrtctx._spec import TensorSpec
+from pjrtctx._weights.checkpoints import npy, open_checkpoint
+from pjrtctx._weights.matching import typed_as
 
 
 def named(arrays: Mapping[str, Any]) -> Mapping[str, Any]:

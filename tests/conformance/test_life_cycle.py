@@ -141,7 +141,7 @@ def test_one_ctrl_c_is_enough(script, work):
 def test_exit_leaves_abandoned_threads_inside_jaxlib_alone(script, work):
     code = f"""
     import signal
-    from pjrtctx._passes import mlir
+    from pjrtctx._compiler.ir import mlir
     from pjrtctx._runtime.interrupts import interruptibly
 
     def visit(operation):

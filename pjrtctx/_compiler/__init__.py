@@ -1,0 +1,1 @@
+"""StableHLO in, StableHLO out. Nothing here knows a device."""

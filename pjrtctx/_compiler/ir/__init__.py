@@ -1,0 +1,1 @@
+"""Helpers for reading, analysing and building MLIR."""

@@ -1,0 +1,1 @@
+"""The passes that a program needs in order to run correctly."""

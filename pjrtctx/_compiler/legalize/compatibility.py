@@ -1,0 +1,72 @@
+"""Rewrites what an older plugin cannot read, or gets wrong, and upstream cannot downgrade."""
+
+import math
+from collections.abc import Callable
+
+from pjrtctx._compiler.ir import mlir
+from pjrtctx._compiler.ir.mlir import Module, Value, elementwise, ir
+from pjrtctx._compiler.legalize import replica_groups
+
+FOLDING_DEPTH = 6
+
+
+def apply(module: Module, *, plugin_is_older: bool) -> None:
+    _keep_nans(module)
+    replica_groups.expand(module)
+    for op in mlir.walk(module, *_EXPANSIONS) if plugin_is_older else ():
+        with ir.InsertionPoint(op):
+            expansion, wide = _EXPANSIONS[op.name]
+            result = expansion(*(_at_least(wide, operand) for operand in op.operands))
+            mlir.replace(op, [mlir.convert(result, op.result.type)])
+
+
+def _at_least(wide: str, x: Value) -> Value:
+    element, wanted = x.type.element_type, ir.Type.parse(wide)
+    is_narrower = isinstance(element, ir.FloatType) and element.width < wanted.width
+    return mlir.convert(x, ir.RankedTensorType.get(x.type.shape, wanted)) if is_narrower else x
+
+
+def _fma(a: Value, b: Value, c: Value) -> Value:
+    """A narrower product is exact in float64. For float64 itself, XLA may fuse the two again."""
+    return elementwise("add", elementwise("multiply", a, b), c)
+
+
+def _exp2(x: Value) -> Value:
+    return elementwise("power", _like(x, 2), x)  # exact for integers, unlike exp(x ln 2)
+
+
+def _log2(x: Value) -> Value:
+    near = elementwise("divide", elementwise("log", x), _like(x, math.log(2)))
+    if isinstance(x.type.element_type, ir.ComplexType):
+        return near
+    whole = elementwise("round_nearest_even", near)
+    is_power = mlir.compare("EQ", _exp2(whole), x)
+    return mlir.create("stablehlo.select", [is_power, whole, near], [x.type]).result
+
+
+def _like(x: Value, number: float) -> Value:
+    element = x.type.element_type
+    real = ir.RankedTensorType.get(x.type.shape, getattr(element, "element_type", element))
+    return mlir.convert(mlir.constant(f"{number:.17e}", real), x.type)
+
+
+# With the type that each is computed in.
+_EXPANSIONS: dict[str, tuple[Callable[..., Value], str]] = {
+    "stablehlo.fma": (_fma, "f64"),
+    "stablehlo.exp2": (_exp2, "f32"),
+    "stablehlo.log2": (_log2, "f32"),
+}
+
+
+def _keep_nans(module: Module) -> None:
+    """The CPU plugin folds the maximum of two constants without regard to NaN."""
+    for op in mlir.walk(module, "stablehlo.maximum", "stablehlo.minimum", "stablehlo.clamp"):
+        floating = isinstance(op.result.type.element_type, ir.FloatType)
+        if floating and all(_is_constant(value, FOLDING_DEPTH) for value in op.operands):
+            with ir.InsertionPoint(op):
+                op.operands[0] = elementwise("optimization_barrier", op.operands[0])
+
+
+def _is_constant(value: Value, depth: int) -> bool:
+    op = mlir.producer(value)
+    return op is not None and depth > 0 and all(_is_constant(v, depth - 1) for v in op.operands)

@@ -1,0 +1,44 @@
+"""What a program is, short of compiling it."""
+
+from collections import Counter
+
+from pjrtctx._compiler.ir import mlir
+from pjrtctx._compiler.ir.parse import parse, producer_version
+from pjrtctx._compiler.legalize import compatibility, custom_calls, entry, inline, versions
+from pjrtctx._compiler.spec import Survey
+from pjrtctx._spec import Signature
+
+
+def signature(program: str | bytes, platform_index: int | None) -> Signature:
+    """The inputs and outputs, as the other passes will see them."""
+    with mlir.new_context():
+        module = parse(program)
+        entry.normalize(module, platform_index)
+        return entry.signature(module)
+
+
+def contents(program: str | bytes, platform_index: int | None) -> Survey:
+    with mlir.new_context():
+        module = parse(program)
+        entry.normalize(module, platform_index)
+        inline.apply(module)
+        names = (op.name for op in mlir.walk(mlir.functions(module)["main"]))
+        counts = Counter(name for name in names if not name.endswith((".return", ".func")))
+        calls = custom_calls.needed(module)
+        returning = {
+            mlir.target(call)
+            for call in mlir.custom_calls(module)
+            if not all(map(mlir.is_token, mlir.types(call.results)))
+        }
+        taps = tuple(name for name in calls if name not in returning)
+        return Survey(producer_version(program), dict(counts), calls, taps)
+
+
+def portable(program: str | bytes) -> bytes:
+    """As bytecode that later releases of StableHLO promise to read."""
+    if isinstance(program, bytes) and producer_version(program):
+        return program
+    with mlir.new_context():
+        module = parse(program)
+        compatibility.apply(module, plugin_is_older=True)
+        return versions.serialize(module, versions.version_for(None))

@@ -1,0 +1,1 @@
+"""Reading checkpoints, matching them to arguments, and keeping them on a device."""

@@ -1,0 +1,63 @@
+"""One tensor of a checkpoint."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pjrtctx._drivers.buffer import Buffer
+from pjrtctx._dtypes import Array, DType
+from pjrtctx._errors import LoadError
+from pjrtctx._files import reading, reopener
+from pjrtctx._runtime.arguments import host_array
+
+CHUNK_BYTES = 2**20  # a zip file reads through a copy of this size
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+    # The array itself, or a function that reads it from its file into a row-major one.
+    content: Array | Buffer | Callable[[Array], None]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> Array:
+        if not callable(self.content):
+            return np.asarray(self.content)
+        array = np.empty(self.shape, self.dtype)
+        self.content(array)
+        return array
+
+
+Checkpoint = Mapping[str, Callable[[], Tensor]]  # lazy, because an unused entry may be anything
+
+
+def in_memory(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Buffer | np.ndarray):
+        value = host_array(value, f"the weight {name!r}")
+    dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder()
+    return Tensor(value.shape, dtype, value)
+
+
+def in_file(path: Path, offset: int, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    open_again = reopener(path)
+
+    def read_into(array: Array) -> None:
+        with reading(path), open_again() as file:
+            file.seek(offset)
+            fill(array, file)
+
+    return Tensor(shape, dtype, read_into)
+
+
+def fill(array: Array, file: Any) -> None:
+    memory = array.reshape(-1).view(np.uint8)
+    for start in range(0, len(memory), CHUNK_BYTES):
+        chunk = memory[start : start + CHUNK_BYTES]
+        if file.readinto(chunk.data) != len(chunk):
+            raise LoadError("it is truncated")
