@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import EXPORTS, WHOLE
+from support import EXPORTS, WHOLE, python
 
 from pjrtctx import Error, _formats
 from pjrtctx._model import parameters
@@ -108,3 +108,17 @@ def test_a_bundle_whose_checksum_was_made_to_fit(cpu, tmp_path):
 
     program = _formats.read(EXPORTS.parent / "version-1.pjrtx", None).source.code
     survives(manifest, load)
+
+
+@pytest.mark.parametrize(("at", "value"), [(885, 5), (726, 29), (1510, 240)])
+def test_bytecode_that_is_damaged_in_the_middle(tmp_path, at, value):
+    """The first two crash the reader of jaxlib 0.12.2, and the third makes it take all memory."""
+    data = bytearray((EXPORTS / "jax-0.8.1/mlp-weights/model.jaxexport").read_bytes())
+    data[data.index(b"ML\xefR") + at] = value
+    (tmp_path / "m").write_bytes(data)
+    code = """
+        import sys, pytest, pjrtctx
+        with pytest.raises(pjrtctx.LoadError, match="damaged"):
+            pjrtctx.Context().platform("cpu").load(sys.argv[1])
+    """
+    python(code, tmp_path / "m")

@@ -24,6 +24,15 @@ class Source:
             return digest(b"text", self.code.encode(errors="surrogatepass")).hex()
         return digest(b"bytes", self.code).hex()
 
+    @cached_property
+    def screened(self) -> str | bytes:
+        """The code, once it is known not to crash jaxlib's reader."""
+        if isinstance(self.code, bytes):
+            from pjrtctx._compiler.screen import screen
+
+            screen(self.code)
+        return self.code
+
     def signature(self, cache: Cache, platform_index: int | None) -> Signature:
         return self._survey(cache, platform_index, "signature", Signature)
 
@@ -32,9 +41,10 @@ class Source:
 
     def _survey(self, cache: Cache, platform_index: int | None, what: str, kind: type[T]) -> T:
         def work_out() -> bytes:
+            code = self.screened
             from pjrtctx._compiler import survey
 
-            return records.encode(getattr(survey, what)(self.code, platform_index)).encode()
+            return records.encode(getattr(survey, what)(code, platform_index)).encode()
 
         key = Cache.key(what, {"program": self.digest, "index": str(platform_index)})
         return records.decode(kind, cache.remember(key, work_out))
