@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 VENDOR ?= build/vendor
 PYTEST_FLAGS ?=
+FUZZ_FLAGS ?= --seconds 600
 TIERS ?= not gpu$(if $(STABLEHLO_TESTDATA),, and not suite)
 
 RUN := $(VENV)/bin/python
@@ -12,7 +13,7 @@ CARRIED := cffi flatbuffers hypothesis platformdirs pytest pytest-timeout rich s
 	setuptools
 OFFLINE := PYTHONPATH=$(CURDIR):$(CURDIR)/build/carried $(PYTHON)
 
-.PHONY: run test test-all test-gpu lint bench
+.PHONY: run test test-all test-gpu fuzz sanitize lint bench
 
 run: $(VENV)/.installed
 	$(RUN) examples/spiral/export.py build/spiral
@@ -30,6 +31,14 @@ test-gpu: wheelhouse
 	WHOLE=1 $(OFFLINE) -m pytest -m gpu $(PYTEST_FLAGS)
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(OFFLINE) benchmarks/calls.py
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(OFFLINE) benchmarks/callbacks.py
+
+fuzz: $(VENV)/.installed-test
+	PYTHONPATH=tests $(RUN) -m fuzz $(FUZZ_FLAGS)
+
+sanitize: sanitize-address sanitize-thread
+
+sanitize-%: $(VENV)/.installed-test
+	tests/sanitize $* $(abspath $(RUN)) $(PYTEST_FLAGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

@@ -1,5 +1,6 @@
 """Builds the C extension and cffi's view of the ABI. The metadata is in pyproject.toml."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import numpy
 from setuptools import Extension, setup
 
 NATIVE = Path("pjrtctx/_drivers/native")
-UNIX_FLAGS = ["-O3", "-ffp-contract=fast", "-fvisibility=hidden"]  # whatever Python was built with
+# Whatever Python was built with. tests/sanitize asks for less, which builds faster.
+OPTIMIZATION = os.environ.get("PJRTCTX_OPTIMIZATION", "-O3")
+UNIX_FLAGS = [OPTIMIZATION, "-ffp-contract=fast", "-fvisibility=hidden"]
 
 setup(
     ext_modules=[
