@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import generated_docs
 import pytest
 from support import EXPORTS, REPOSITORY, environment
 
@@ -53,3 +54,8 @@ def test_the_api_page_has_every_public_name():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", generated_docs.TABLES)
+def test_generated_tables_are_current(page):
+    assert (REPOSITORY / page).read_text() == generated_docs.regenerated(page)

@@ -16,6 +16,8 @@ from pjrtctx._compiler.legalize import (
     custom_calls,
     donation,
     entry,
+    errata,
+    host_placement,
     inline,
     precision,
     shapes,
@@ -58,6 +60,8 @@ def prepare(program: str | bytes, recipe: CompileSpec, dump_to: Path | None = No
             module = shapes.specialize(module, recipe.shapes)
         signature = entry.signature(module)
         _check(signature, recipe)
+        if recipe.on_cpu:
+            host_placement.drop(module)
         inline.apply(module)
         custom_calls.refuse_reserved(module)
         sites = callbacks.bind(module, recipe.callbacks)
@@ -68,6 +72,10 @@ def prepare(program: str | bytes, recipe: CompileSpec, dump_to: Path | None = No
         donated = donation.mark(module, recipe.donate, never=recipe.weights)
         dump("inlined", module)
         preparation, steps = _bind_weights(module, recipe, dump)
+        xla_options = {}
+        for each in (module, *steps):
+            xla_options |= errata.apply(each, recipe.stablehlo_version, recipe.on_cpu)
+        dump("errata", module)
 
         names = {operation.name for operation in mlir.walk(module)}
         free = [at for at in range(len(signature.inputs)) if at not in recipe.weights]
@@ -81,6 +89,7 @@ def prepare(program: str | bytes, recipe: CompileSpec, dump_to: Path | None = No
             sites=sites,
             calls=custom_calls.needed(module),
             preparation=preparation,
+            xla_options=xla_options,
         )
         return Prepared(info, [versions.serialize(each, version) for each in (module, *steps)])
 

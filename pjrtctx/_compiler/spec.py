@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pjrtctx._compiler.sites import Site
+from pjrtctx._options import XlaOverride
 from pjrtctx._spec import Signature, TensorSpec, Tiling
 
 BYTECODE_MAGIC = b"ML\xefR"
@@ -15,6 +16,7 @@ class CompileSpec:
     """Everything but the program that decides what the passes make of it."""
 
     stablehlo_version: str | None = None  # the plugin's, if it says
+    on_cpu: bool = False
     platform_index: int | None = None  # fixes the first input of a multi-platform export
     shapes: tuple[tuple[int, ...], ...] | None = None  # of every input, if any is symbolic
     donate: tuple[int, ...] = ()
@@ -55,6 +57,7 @@ class ProgramInfo:
     sites: tuple[Site, ...]  # if there are any, the next input takes the number of the run
     calls: Mapping[str, bool]  # the other custom calls, and whether they follow XLA FFI
     preparation: Preparation  # of the last inputs
+    xla_options: Mapping[str, XlaOverride]  # that work around the compiler's faults
     tilings: tuple[Tiling, ...] = ()  # once compiled for several devices: inputs, then outputs
 
 

@@ -168,7 +168,7 @@ def _call(
     ):
         result, operands = step[0].result, [*operands, step[1]]
         geometry = geometry._replace(has_residual=1)
-    if (step := mlir.sole_use(result, "stablehlo.maximum")) and arrays.is_zero(step[1]):
+    if (step := mlir.sole_use(result, "stablehlo.maximum")) and arrays.splat(step[1]) == 0:
         result, geometry = step[0].result, geometry._replace(relu=1)
     if geometry.lines:
         images = geometry.m // (geometry.height * geometry.width)

@@ -98,6 +98,7 @@ class Compiler:
             matmul_precision=self.options.matmul_precision,
             callbacks=tuple(sorted(self.callbacks)),
             passes=passes,
+            on_cpu=self.backend.target.name == "cpu",
             panel_width=kernel[1] if kernel else None,
         )
 
@@ -175,7 +176,7 @@ class Compiler:
         release_free_memory()  # or the compile comes on top of it
         dump_to = Path(self.options.dump_to) if self.options.dump_to else None
         with phase("passes"):
-            info, programs = pipeline.prepare(source.code, recipe, dump_to)
+            info, programs = pipeline.prepare(source.screened, recipe, dump_to)
         self._link(info)
         compiled = [
             Compiled(
@@ -188,9 +189,9 @@ class Compiler:
     def _settings(self, info: ProgramInfo) -> Iterator[tuple[bytes, Sequence[Device]]]:
         """The options and devices of the main program, and then those of any number of steps."""
         devices = self.devices(info.signature.device_count)
-        yield self._encode(devices, info), devices
+        yield self._encode(devices, info, info.xla_options), devices
         first = [first_local(devices)]
-        yield from itertools.repeat((self._encode(first, None), first))
+        yield from itertools.repeat((self._encode(first, None, info.xla_options), first))
 
     def _link(self, info: ProgramInfo) -> None:
         """Makes sure that each of the program's custom calls has a handler."""
@@ -215,10 +216,15 @@ class Compiler:
         kept = {name: v for name, v in defaults.items() if f"--{name}" not in self.backend.flags}
         return {**kept, **self.options.xla}
 
-    def _encode(self, devices: Sequence[Device], info: ProgramInfo | None) -> bytes:
+    def _encode(
+        self,
+        devices: Sequence[Device],
+        info: ProgramInfo | None,
+        needed: Mapping[str, XlaOverride] = {},
+    ) -> bytes:
         return compile_options.encode(
             [device._id for device in devices],
-            self._overrides(),
+            {**needed, **self._overrides()},
             replicated=info is not None and info.signature.replicated,
             shardy=info is not None and info.shardy,
         )

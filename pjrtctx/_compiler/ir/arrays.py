@@ -85,6 +85,8 @@ def along_last(vector: Value, like: Value) -> Value:
 
 
 def section(value: Value, starts: Sequence[int], ends: Sequence[int]) -> Value:
+    if not any(starts) and list(ends) == value.type.shape:
+        return value
     return mlir.create(
         "stablehlo.slice",
         [value],
@@ -95,30 +97,56 @@ def section(value: Value, starts: Sequence[int], ends: Sequence[int]) -> Value:
     ).result
 
 
-def pad_last(value: Value, size: int) -> Value:
-    """With zeros, up to `size`."""
-    *leading, last = value.type.shape
-    none = [0] * value.type.rank
-    if last == size:
+def pad(
+    value: Value, fill: Value, low: Sequence[int], high: Sequence[int], interior: Sequence[int]
+) -> Value:
+    if not any((*low, *high, *interior)):
         return value
+    axes = zip(value.type.shape, low, high, interior, strict=True)
+    shape = [before + n + max(n - 1, 0) * gap + after for n, before, after, gap in axes]
     return mlir.create(
         "stablehlo.pad",
-        [value, mlir.constant(0.0, shaped(value, []))],
-        [shaped(value, [*leading, size])],
-        edge_padding_low=integers(none),
-        edge_padding_high=integers([*none[1:], size - last]),
-        interior_padding=integers(none),
+        [value, fill],
+        [shaped(value, shape)],
+        edge_padding_low=integers(low),
+        edge_padding_high=integers(high),
+        interior_padding=integers(interior),
     ).result
 
 
-def is_zero(value: Value) -> bool:
-    """For a float32 array."""
+def pad_last(value: Value, size: int) -> Value:
+    """Pads the last axis with zeros, up to `size`."""
+    none = [0] * value.type.rank
+    return pad(value, filled(0, value, []), none, [*none[1:], size - value.type.shape[-1]], none)
+
+
+def filled(number: float, like: Value, shape: Sequence[int] | None = None) -> Value:
+    """A constant with the element type of `like`, and by default its shape."""
+    type = like.type if shape is None else shaped(like, shape)
+    element = type.element_type
+    if isinstance(element, ir.ComplexType):
+        return mlir.constant(f"({number:.17e}, 0.0)", type)
+    scalar = (ir.FloatAttr if isinstance(element, ir.FloatType) else ir.IntegerAttr).get
+    dense = ir.DenseElementsAttr.get_splat(type, scalar(element, number))
+    return mlir.create("stablehlo.constant", [], [type], value=dense).result
+
+
+def cast(value: Value, element: str) -> Value:
+    return mlir.convert(value, ir.RankedTensorType.get(value.type.shape, ir.Type.parse(element)))
+
+
+def select(condition: Value, chosen: Value, other: Value) -> Value:
+    return mlir.create("stablehlo.select", [condition, chosen, other], [chosen.type]).result
+
+
+def splat(value: Value) -> float | None:
+    """The number in every element of `value`, if it is plainly a real constant."""
     while op := mlir.producer(value, "stablehlo.broadcast_in_dim", "stablehlo.transpose"):
         value = op.operands[0]
     constant = mlir.producer(value, "stablehlo.constant")
     if constant is None or not _is_splat(constant):
-        return False
-    return bool(constant.attributes["value"].get_splat_value().value == 0)
+        return None
+    return float(constant.attributes["value"].get_splat_value().value)
 
 
 def channel_vector(value: Value) -> Value | None:
@@ -137,7 +165,7 @@ def channel_vector(value: Value) -> Value | None:
 
 
 def _is_splat(constant: Operation) -> bool:
-    if not has_type(constant.result, "f32", "f64"):
+    if not isinstance(constant.result.type.element_type, ir.FloatType | ir.IntegerType):
         return False
     return bool(getattr(constant.attributes["value"], "is_splat", False))
 

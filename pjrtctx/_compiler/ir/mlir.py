@@ -1,7 +1,7 @@
 """jaxlib's MLIR bindings, and small helpers over them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -121,6 +121,19 @@ def replace(operation: Operation, values: list[Value]) -> None:
     for result, value in zip(operation.results, values, strict=True):
         result.replace_all_uses_with(value)
     operation.erase()
+
+
+@contextmanager
+def rewriting(value: Value) -> Iterator[Callable[[Value], None]]:
+    """Builds operations just after `value`. The function that it gives redirects the old uses."""
+    uses = [(use.owner.operation, use.operand_number) for use in value.uses]
+
+    def redirect(new: Value) -> None:
+        for user, position in uses:
+            user.operands[position] = new
+
+    with ir.InsertionPoint.after(value.owner):
+        yield redirect
 
 
 def integer(value: int, bits: int = 64) -> Any:

@@ -23,6 +23,13 @@ def parse(program: str | bytes) -> Module:
     module = _parse_text(program) if isinstance(program, str) else _parse_bytecode(program)
     module.operation.verify()
     _check_names(module)
+    for op in mlir.walk(module, "arith.constant"):  # as IREE's test models write constants
+        if isinstance(op.result.type, ir.RankedTensorType):
+            with ir.InsertionPoint(op):
+                same = mlir.create(
+                    "stablehlo.constant", [], [op.result.type], **mlir.attributes(op)
+                )
+            mlir.replace(op, [same.result])
     functions = mlir.functions(module)
     if "main" not in functions and len(functions) == 1:
         ir.SymbolTable.set_symbol_name(*functions.values(), "main")

@@ -1,4 +1,4 @@
-"""Rewrites what an older plugin cannot read, or gets wrong, and upstream cannot downgrade."""
+"""Rewrites what an older plugin cannot read, and upstream cannot downgrade."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,8 @@ from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.mlir import Module, Value, elementwise, ir
 from pjrtctx._compiler.legalize import replica_groups
 
-FOLDING_DEPTH = 6
-
 
 def apply(module: Module, *, plugin_is_older: bool) -> None:
-    _keep_nans(module)
     replica_groups.expand(module)
     for op in mlir.walk(module, *_EXPANSIONS) if plugin_is_older else ():
         with ir.InsertionPoint(op):
@@ -56,17 +53,3 @@ _EXPANSIONS: dict[str, tuple[Callable[..., Value], str]] = {
     "stablehlo.exp2": (_exp2, "f32"),
     "stablehlo.log2": (_log2, "f32"),
 }
-
-
-def _keep_nans(module: Module) -> None:
-    """The CPU plugin folds the maximum of two constants without regard to NaN."""
-    for op in mlir.walk(module, "stablehlo.maximum", "stablehlo.minimum", "stablehlo.clamp"):
-        floating = isinstance(op.result.type.element_type, ir.FloatType)
-        if floating and all(_is_constant(value, FOLDING_DEPTH) for value in op.operands):
-            with ir.InsertionPoint(op):
-                op.operands[0] = elementwise("optimization_barrier", op.operands[0])
-
-
-def _is_constant(value: Value, depth: int) -> bool:
-    op = mlir.producer(value)
-    return op is not None and depth > 0 and all(_is_constant(v, depth - 1) for v in op.operands)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.function import edit
-from pjrtctx._compiler.ir.mlir import Module, ir, xla
+from pjrtctx._compiler.ir.mlir import Module, Type, ir, stablehlo, xla
 from pjrtctx._errors import ArgumentError, CompileError
 
 # JAX's own assertions name the constraint that failed.
@@ -14,6 +14,13 @@ _ASSERTION = re.compile(r"Input shapes do not match.*?(?=\s*Please see|\n|$)")
 
 
 def specialize(module: Module, shapes: Sequence[Sequence[int]]) -> Module:
+    _check_bounds(module, shapes)
+    _drop_bounds(module)
+    for op in mlir.walk(module, "stablehlo.composite"):  # whose callee would not be refined
+        with ir.InsertionPoint(op):
+            callee, types = op.attributes["decomposition"], mlir.types(op.results)
+            call = mlir.create("func.call", list(op.operands), types, callee=callee)
+        mlir.replace(op, list(call.results))
     with edit(mlir.functions(module)["main"]) as main, main.at_start():
         for shape in shapes:  # each goes from the front to the back
             symbolic, attributes = main.inputs[0].type, main.input_attributes[0]
@@ -32,6 +39,37 @@ def specialize(module: Module, shapes: Sequence[Sequence[int]]) -> Module:
         if assertion := _ASSERTION.search(str(error)):
             raise ArgumentError(assertion[0]) from None
     raise CompileError(f"the program cannot take the shapes {shapes}: {words}")
+
+
+def _bounds(type: Type) -> list[int]:
+    """The bound of each axis, which is negative for an axis that has none."""
+    encoding = getattr(type, "encoding", None)
+    is_bounded = encoding is not None and stablehlo.TypeExtensions.isinstance(encoding)
+    return list(stablehlo.TypeExtensions(encoding).bounds) if is_bounded else []
+
+
+def _check_bounds(module: Module, shapes: Sequence[Sequence[int]]) -> None:
+    inputs = mlir.body(mlir.functions(module)["main"]).arguments
+    for position, (value, shape) in enumerate(zip(inputs, shapes, strict=True)):
+        for axis, (size, bound) in enumerate(zip(shape, _bounds(value.type), strict=False)):
+            if 0 <= bound < size:
+                raise ArgumentError(
+                    f"axis {axis} of input {position} has the size {size}, "
+                    f"and the program's bound for it is {bound}"
+                )
+
+
+def _drop_bounds(module: Module) -> None:
+    """Refinement leaves a bounded type dynamic."""
+    for op in mlir.walk(module):  # inner ones first, so a function follows its body
+        blocks = [block for region in op.regions for block in region]
+        for value in (*op.results, *(each for block in blocks for each in block.arguments)):
+            if _bounds(value.type):
+                value.set_type(ir.RankedTensorType.get(value.type.shape, value.type.element_type))
+        if op.name == "func.func":
+            values = blocks[0].arguments, mlir.terminator(blocks[0]).operands
+            type = ir.FunctionType.get(*map(mlir.types, values))
+            op.attributes["function_type"] = ir.TypeAttr.get(type)
 
 
 def _refine(module: Module) -> Module:

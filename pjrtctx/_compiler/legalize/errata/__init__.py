@@ -1,0 +1,230 @@
+"""Works around the faults of XLA's compilers. docs/errata.md is generated from this table.
+
+A compiler is known by the StableHLO version that it reports. Delete an erratum once no supported
+compiler is older than its `fixed_in`. Every rewrite edits operations in place and erases none, so
+one walk over the program serves them all.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from pjrtctx._compiler.ir import mlir
+from pjrtctx._compiler.ir.mlir import Module, Operation, ir
+from pjrtctx._compiler.legalize.errata import arithmetic, control, indexing, padding
+from pjrtctx._options import XlaOverride
+
+Version = tuple[int, ...]
+
+# The first version after the CPU plugin's, then those of two releases of jaxlib.
+AFTER_CPU_PLUGIN, JAXLIB_0_10_2, JAXLIB_0_12_2, NEVER = (1, 13, 4), (1, 17, 0), (1, 27, 4), (9999,)
+
+
+class Erratum(NamedTuple):
+    report: str  # upstream's, or "" if our own tests found the fault
+    trigger: str
+    operations: str  # the names of those that `rewrite` looks at
+    rewrite: Callable[[Operation], None] | None = None
+    cpu_only: bool = False
+    since: Version = ()
+    fixed_in: Version = JAXLIB_0_12_2
+    options: Mapping[str, XlaOverride] = {}  # for a fault that no rewrite can avoid
+
+
+_WINDOWS, _INDEXED = (
+    "convolution reduce_window",
+    "dynamic_slice dynamic_update_slice gather scatter",
+)
+_FUNCTIONS = "composite custom_call"  # the other two ways to write a function of CHLO
+
+ERRATA = (
+    Erratum(
+        "openxla/xla#48713 openxla/xla#48875",
+        "A convolution or a window has negative padding",
+        _WINDOWS,
+        padding.crop_before_window,
+    ),
+    Erratum("openxla/xla#48715", "A pad crops, and feeds a window", "pad", padding.crop_by_slicing),
+    Erratum(
+        "",
+        "A pad of an axis of size 1 feeds a window",
+        "reduce_window",
+        padding.hide_pad_from_window,
+    ),
+    Erratum(
+        "openxla/xla#48716",
+        "A scatter's index vectors are empty",
+        "scatter",
+        indexing.give_scatter_an_index,
+        cpu_only=True,
+    ),
+    Erratum(
+        "openxla/xla#48717 openxla/xla#48718",
+        "An index is unsigned, or narrower than 32 bits",
+        _INDEXED,
+        indexing.widen_indices,
+    ),
+    Erratum(
+        "openxla/xla#49121 openxla/xla#48024",
+        "A dynamic slice is sliced or updated again, and a start needs clamping",
+        _INDEXED,
+        indexing.separate_nested_slices,
+    ),
+    Erratum(
+        "openxla/xla#49176",
+        "An array is updated from its own elements, and then gains or loses an axis of size 1",
+        "dynamic_update_slice scatter",
+        indexing.finish_update,
+        cpu_only=True,
+    ),
+    Erratum(
+        "openxla/xla#34260",
+        "A constant is gathered or otherwise rearranged, and arithmetic follows",
+        "gather scatter transpose convolution dot_general",
+        arithmetic.keep_layout,
+        fixed_in=JAXLIB_0_10_2,
+    ),
+    Erratum(
+        "openxla/xla#48454", "A loop counts in steps above 1", "while", control.hide_trip_count
+    ),
+    Erratum(
+        "openxla/xla#38964",
+        "A constant is bitcast to or from a type of under 8 bits",
+        "bitcast_convert",
+        arithmetic.keep_narrow_bitcast,
+    ),
+    Erratum(
+        "",
+        "The maximum or minimum of constants has a NaN",
+        "maximum minimum clamp",
+        arithmetic.keep_nans,
+    ),
+    Erratum(
+        "",
+        "An integer convolution of constants overflows, and saturates where a run would wrap",
+        "convolution",
+        arithmetic.keep_integer_convolution,
+        fixed_in=NEVER,
+    ),
+    Erratum(
+        "openxla/stablehlo#2971",
+        "A constant integer is divided by zero",
+        "divide remainder",
+        arithmetic.keep_division,
+    ),
+    Erratum(
+        "openxla/xla#46628 openxla/xla#41784",
+        "A signed square, power or absolute value overflows",
+        "multiply power abs",
+        arithmetic.hide_sign,
+    ),
+    Erratum(
+        "openxla/xla#42732 jax-ml/jax#37919",
+        "The inner value of `log(exp(x))` or `sqrt(x * x)` overflows",
+        "log sqrt",
+        arithmetic.keep_overflow,
+    ),
+    Erratum(
+        "openxla/xla#44936",
+        "Complex constants are compared by order",
+        "compare",
+        arithmetic.compare_parts,
+        fixed_in=NEVER,
+    ),
+    Erratum(
+        "jax-ml/jax#39707",
+        "float64 `log1p` has an argument near -0.41",
+        "log_plus_one",
+        arithmetic.accurate_log1p,
+        cpu_only=True,
+    ),
+    Erratum(
+        "jax-ml/jax#39707",
+        "float64 `atanh` has an argument near 0.41 or -0.41",
+        f"chlo.atanh {_FUNCTIONS}",
+        arithmetic.accurate_atanh,
+        cpu_only=True,
+    ),
+    Erratum(
+        "openxla/xla#41122",
+        "float32 `erf` of a large number stops short of 1",
+        f"chlo.erf {_FUNCTIONS}",
+        arithmetic.saturate_erf,
+        cpu_only=True,
+        fixed_in=JAXLIB_0_10_2,
+    ),
+    Erratum(
+        "openxla/xla#44705",
+        "Both operands of `atan2` fold to zero",
+        "atan2",
+        arithmetic.atan2_of_zeros,
+    ),
+    Erratum(
+        "jax-ml/jax#38609",
+        "The softmax of a product has large or fully masked logits",
+        "subtract",
+        arithmetic.round_logits,
+        cpu_only=True,
+    ),
+    Erratum(
+        "openxla/xla#48160 openxla/xla#47370",
+        "A sort's comparator has a reduction, an update or a loop (refused)",
+        "sort",
+        control.refuse_complex_comparator,
+        cpu_only=True,
+    ),
+    Erratum(
+        "openxla/xla#47374",
+        "A reducer has a side effect (refused)",
+        "outfeed infeed send recv",
+        control.refuse_effect_in_reducer,
+        cpu_only=True,
+        fixed_in=NEVER,
+    ),
+    Erratum(
+        "openxla/xla#46618 openxla/xla#47375",
+        "A padded window, or a loop's only state, has a size from `set_dimension_size` (refused)",
+        "reduce_window while",
+        control.refuse_dynamic_size,
+    ),
+    Erratum(
+        "openxla/xla#48714 jax-ml/jax#39103 jax-ml/jax#40412 tensorflow/tensorflow#116992",
+        "YNNPACK takes a large reduction, and loses NaNs, miscounts or crashes",
+        "reduce reduce_window dot dot_general",
+        cpu_only=True,
+        since=AFTER_CPU_PLUGIN,
+        options={
+            "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,"
+            "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+        },
+    ),
+    Erratum(
+        "jax-ml/jax#39352",
+        "`atan2` runs on 512-bit vectors",
+        "atan2",
+        cpu_only=True,
+        since=AFTER_CPU_PLUGIN,
+        options={"xla_cpu_prefer_vector_width": 256},
+    ),
+)
+
+
+def needed(stablehlo_version: str | None, on_cpu: bool) -> list[Erratum]:
+    """A compiler that reports no version gets every rewrite, and no option that it might lack."""
+    version = tuple(map(int, (stablehlo_version or "0").split(".")))
+    return [e for e in ERRATA if e.since <= version < e.fixed_in and (on_cpu or not e.cpu_only)]
+
+
+def apply(module: Module, stablehlo_version: str | None, on_cpu: bool) -> dict[str, XlaOverride]:
+    """Rewrites `module`, and returns the XLA options that it must be compiled with."""
+    by_name = defaultdict(list)
+    for op in mlir.walk(module):
+        by_name[op.name.removeprefix("stablehlo.")].append(op)
+    options: dict[str, XlaOverride] = {}
+    for erratum in needed(stablehlo_version, on_cpu):
+        for op in (op for name in erratum.operations.split() for op in by_name[name]):
+            options |= erratum.options
+            if erratum.rewrite:
+                with ir.InsertionPoint(op):
+                    erratum.rewrite(op)
+    return options

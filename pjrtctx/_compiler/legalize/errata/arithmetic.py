@@ -1,0 +1,156 @@
+"""Errata for elementwise arithmetic."""
+
+import math
+
+from pjrtctx._compiler.ir import arrays, mlir
+from pjrtctx._compiler.ir.arrays import filled, select
+from pjrtctx._compiler.ir.mlir import Operation, Value, compare, elementwise, ir, stablehlo
+from pjrtctx._compiler.ir.patterns import Op
+from pjrtctx._compiler.legalize.errata import barriers
+
+ERF_IS_ONE = 3.8325069  # from here on, erf rounds to 1 in float32
+INACCURATE_LOG1P = 0.25, 0.6  # the magnitudes of the negative arguments that XLA gets wrong
+
+_SQUARE = Op("multiply", "x", "x")
+_CANCELLED = (
+    Op("log", Op("exponential|power")),
+    Op("sqrt", _SQUARE),
+    Op("sqrt", Op("abs", _SQUARE)),
+)
+_SHIFTED_PRODUCT = Op("subtract", Op("multiply|divide", name="logits"), Op("broadcast_in_dim"))
+
+
+def keep_narrow_bitcast(op: Operation) -> None:
+    widths = [getattr(v.type.element_type, "width", 64) for v in (op.operands[0], op.result)]
+    if min(widths) < 8 and widths[0] != widths[1]:
+        barriers.hide_operand(op, 0)
+
+
+def keep_layout(op: Operation) -> None:
+    """Folding these can give a constant another layout, which folded arithmetic then ignores."""
+    if all(map(barriers.may_be_constant, op.operands)):
+        for result in op.results:
+            if sum(size != 1 for size in result.type.shape) > 1:
+                barriers.hide(result)
+
+
+def keep_integer_convolution(op: Operation) -> None:
+    is_integer = isinstance(op.result.type.element_type, ir.IntegerType)
+    if is_integer and all(map(barriers.may_be_constant, op.operands)):
+        barriers.hide_operand(op, 0)
+
+
+def keep_nans(op: Operation) -> None:
+    if _is_float(op.result) and all(map(barriers.may_be_constant, op.operands)):
+        barriers.hide_operand(op, 0)
+
+
+def keep_division(op: Operation) -> None:
+    is_integer = isinstance(op.result.type.element_type, ir.IntegerType)
+    may_be_zero = is_integer and not arrays.splat(op.operands[1])
+    if may_be_zero and all(map(barriers.may_be_constant, op.operands)):
+        barriers.hide_operand(op, 1)
+
+
+def hide_sign(op: Operation) -> None:
+    """XLA takes these for non-negative, but they wrap around."""
+    element = op.result.type.element_type
+    if not isinstance(element, ir.IntegerType) or element.is_unsigned:
+        return
+    # Two operands of one kind may turn out to be one value.
+    kinds = {getattr(mlir.producer(value), "name", value) for value in op.operands}
+    if op.name != "stablehlo.multiply" or len(kinds) == 1:
+        barriers.hide(op.result)
+
+
+def keep_overflow(op: Operation) -> None:
+    if any(pattern.match(op.result) is not None for pattern in _CANCELLED):
+        barriers.hide_operand(op, 0)
+
+
+def compare_parts(op: Operation) -> None:
+    """Compares the real parts or, where those are equal, the imaginary parts."""
+    direction = stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"]).value
+    element = op.operands[0].type.element_type
+    if not isinstance(element, ir.ComplexType) or direction in ("EQ", "NE"):
+        return
+    type = ir.RankedTensorType.get(op.result.type.shape, element.element_type)
+    real, imaginary = (
+        [mlir.create(f"stablehlo.{part}", [value], [type]).result for value in op.operands]
+        for part in ("real", "imag")
+    )
+    for at in (0, 1):
+        op.operands[at] = select(compare("EQ", *real), imaginary[at], real[at])
+
+
+def accurate_log1p(op: Operation) -> None:
+    """In the affected range, `1 + x` loses at most one bit."""
+    if _is_static(x := op.operands[0], "f64"):
+        with mlir.rewriting(op.result) as replace:
+            plain = elementwise("log", elementwise("add", filled(1, x), x))
+            replace(select(_is_inaccurate(elementwise("negate", x)), plain, op.result))
+
+
+def accurate_atanh(op: Operation) -> None:
+    if _computes(op, "atanh") and _is_static(x := op.operands[0], "f64"):
+        with mlir.rewriting(op.result) as replace:
+            one = filled(1, x)
+            ratio = elementwise(
+                "divide", elementwise("add", one, x), elementwise("subtract", one, x)
+            )
+            plain = elementwise("multiply", elementwise("log", ratio), filled(0.5, x))
+            replace(select(_is_inaccurate(elementwise("abs", x)), plain, op.result))
+
+
+def saturate_erf(op: Operation) -> None:
+    if _computes(op, "erf") and _is_static(x := op.operands[0], "f32"):
+        with mlir.rewriting(op.result) as replace:
+            high = select(compare("GE", x, filled(ERF_IS_ONE, x)), filled(1, x), op.result)
+            replace(select(compare("LE", x, filled(-ERF_IS_ONE, x)), filled(-1, x), high))
+
+
+def atan2_of_zeros(op: Operation) -> None:
+    y, x = op.operands
+    if _is_static(x, "f16", "bf16", "f32", "f64"):
+        with mlir.rewriting(op.result) as replace:
+            zero = filled(0, x)
+            turn = select(_has_sign_bit(y), filled(-math.pi, x), filled(math.pi, x))
+            both = elementwise("and", compare("EQ", x, zero), compare("EQ", y, zero))
+            replace(select(both, select(_has_sign_bit(x), turn, y), op.result))
+
+
+def round_logits(op: Operation) -> None:
+    """Stops `x * c - max(x * c)` from becoming a fused multiply-add, whose maximum is not 0."""
+    found = _SHIFTED_PRODUCT.match(op.result)
+    if found and _is_static(logits := found["logits"], "f16", "bf16", "f32", "f64"):
+        is_reduced = any(user.name == "stablehlo.reduce" for user in mlir.users(logits))
+        if is_reduced:
+            op.operands[0] = select(compare("NE", logits, logits), filled(math.nan, logits), logits)
+
+
+def _computes(op: Operation, function: str) -> bool:
+    if op.name == "stablehlo.custom_call":
+        return mlir.target(op) == f"mhlo.{function}"
+    name = op.attributes["name"].value if op.name == "stablehlo.composite" else op.name
+    return bool(name == f"chlo.{function}")
+
+
+def _is_float(x: Value) -> bool:
+    return isinstance(x.type.element_type, ir.FloatType)
+
+
+def _is_static(x: Value, *elements: str) -> bool:
+    return arrays.has_type(x, *elements) and x.type.has_static_shape
+
+
+def _is_inaccurate(magnitude: Value) -> Value:
+    low, high = (filled(bound, magnitude) for bound in INACCURATE_LOG1P)
+    return elementwise("and", compare("GT", magnitude, low), compare("LT", magnitude, high))
+
+
+def _has_sign_bit(x: Value) -> Value:
+    type = ir.RankedTensorType.get(
+        x.type.shape, ir.IntegerType.get_signless(x.type.element_type.width)
+    )
+    bits = mlir.create("stablehlo.bitcast_convert", [x], [type]).result
+    return compare("LT", bits, filled(0, bits))

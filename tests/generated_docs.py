@@ -1,0 +1,36 @@
+"""The tables in the manual that come from the code. Run this file to write them again."""
+
+import re
+
+from support import REPOSITORY
+
+
+def errata():
+    from pjrtctx._compiler.legalize import errata
+
+    compilers = {"CPU plugin": "1.13.3", "jaxlib 0.10.2": "1.17.0", "jaxlib 0.12.2": "1.27.4"}
+    yield "| Trigger | Compilers | Targets | Report |"
+    yield "|---|---|---|---|"
+    for each in errata.ERRATA:
+        affected = [name for name, v in compilers.items() if each in errata.needed(v, on_cpu=True)]
+        links = re.sub(
+            r"(\S+)#(\d+)", r"[\1#\2](https://github.com/\1/issues/\2)", each.report
+        ).replace(" ", ", ")
+        targets = "CPU" if each.cpu_only else "All"
+        yield f"| {each.trigger} | {', '.join(affected)} | {targets} | {links} |"
+
+
+TABLES = {"docs/errata.md": errata}
+
+
+def regenerated(page):
+    table = "\n".join(TABLES[page]())
+    text = (REPOSITORY / page).read_text()
+    return re.sub(
+        r"(?s)(<!-- \w+ -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{table}\n{m[2]}", text
+    )
+
+
+if __name__ == "__main__":
+    for page in TABLES:
+        (REPOSITORY / page).write_text(regenerated(page))
