@@ -7,7 +7,7 @@ FUZZ_FLAGS ?= --seconds 600
 TIERS ?= not gpu$(if $(STABLEHLO_TESTDATA),, and not suite)
 
 RUN := $(VENV)/bin/python
-SOURCES := pyproject.toml setup.py $(wildcard pjrtctx/_drivers/native/*.[ch])
+SOURCES := pyproject.toml setup.py $(wildcard pjrtctx/_drivers/native/*.[ch] pjrtctx/_kernels/*.[ch])
 # What a machine that has jax and a GPU plugin still lacks.
 CARRIED := cffi flatbuffers hypothesis platformdirs pytest pytest-timeout rich safetensors \
 	setuptools

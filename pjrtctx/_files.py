@@ -56,6 +56,12 @@ def reading(path: Path) -> Iterator[Path]:
         raise LoadError(f"cannot load {path}: {error.strerror or error}") from error
 
 
+def version_of(path: Path) -> str:
+    """Returns a text that is the same by any path to a file, and differs after any change to it."""
+    s = path.stat()
+    return f"{s.st_dev} {s.st_ino or path.resolve()} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}"
+
+
 def reopener(path: Path) -> Callable[[], BinaryIO]:
     """Opens the file later, if it is still the one that it is now."""
     path = path.absolute()

@@ -1,9 +1,9 @@
-"""The face of an open target."""
+"""`Platform`: an open device family, which loads and compiles models."""
 
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pjrtctx._drivers.buffer import Buffer
@@ -21,26 +21,31 @@ if TYPE_CHECKING:  # the first compile or load imports these, which keeps `impor
     from pjrtctx._model.model import Model
     from pjrtctx._runtime.compiler import Compiler
     from pjrtctx._runtime.executable import Executable
+    from pjrtctx._weights.store import WeightStore
 
 
 class Platform:
-    """A target's devices, opened by a Context. `device=` is one of `devices`, or its id."""
+    """The devices of one target, such as the CPU or the CUDA GPUs, as a Context has opened them.
+
+    Wherever a method takes `device`, that is one of `devices`, or its id. The default is the first.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
     @property
     def target(self) -> str:
+        """The name of the target, such as "cpu" or "cuda"."""
         return self._backend.target.name
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        """The eligible devices, best first. The first is the default."""
+        """This process's eligible devices, best first. The first is the default."""
         return self._backend.devices
 
     @property
     def all_devices(self) -> tuple[Device, ...]:
-        """Those of every process in the job, in the same order in each."""
+        """The devices of every process in the job, in the same order in each process."""
         return self._backend.all_devices
 
     @property
@@ -49,7 +54,18 @@ class Platform:
         return shared_dtype(self.devices)
 
     def put(self, value: Any, device: Device | int | None = None) -> Any:
-        """A snapshot of an array as a Buffer. Tuples, lists and dicts keep their structure."""
+        """Copies arrays to a device. Changing an array afterwards does not change its copy.
+
+        Args:
+            value: An array or a scalar, or tuples, lists and dicts of them.
+            device: Where to put them.
+
+        Returns:
+            The same structure, with a Buffer for each array.
+
+        Raises:
+            ArgumentError: A value is not an array, or has a dtype that PJRT lacks.
+        """
         chosen = self._backend.device(device)
         return map_leaves(lambda leaf: self._backend.put(leaf, chosen, "the value"), value)
 
@@ -63,9 +79,25 @@ class Platform:
         donate: Iterable[int] = (),
         options: CompileOptions | None = None,
     ) -> "Executable":
-        """Compiles StableHLO text or bytecode whose `main` has static shapes."""
-        from pjrtctx._compiler.spec import CompileSpec
-        from pjrtctx._runtime.source import Source
+        """Compiles StableHLO that is in memory. For a file, use `load`.
+
+        Args:
+            program: StableHLO text or bytecode, whose `main` has static shapes.
+            callbacks: A Python function for each custom call that should reach Python, by name.
+            device: The device to run on.
+            devices: The devices of a program that needs several, in the program's order.
+            donate: The positions of the arguments whose Buffers a run may consume.
+            options: How to compile.
+
+        Returns:
+            An Executable, which takes and returns flat tuples of arrays.
+
+        Raises:
+            CompileError: The program is invalid, or the platform cannot compile it.
+            ArgumentError: Another argument is invalid.
+        """
+        from pjrtctx._runtime.source import StableHloSource
+        from pjrtctx._weights.attach import BoundWeights
 
         if isinstance(program, bytearray | memoryview):
             program = bytes(program)
@@ -76,7 +108,11 @@ class Platform:
                 f"{program!r:.60}; platform.load takes a path"
             )
         compiler = self._compiler(callbacks, device, devices, options)
-        return compiler.compile(Source(program), CompileSpec(donate=_positions(donate)))
+        source = StableHloSource(program, self._backend.cache)
+        compiled = compiler.compile(source, compiler.spec(donate=_positions(donate)))
+        used = compiler.devices(compiled.info.signature.device_count)
+        constants = BoundWeights(self._backend, self._store, {}, used)
+        return constants.attach(compiled, {}, compiler.callbacks)
 
     def load(
         self,
@@ -89,39 +125,94 @@ class Platform:
         donate: Iterable[int] = (),
         options: CompileOptions | None = None,
         trust_native: bool = False,
+        function: str | None = None,
     ) -> "Model":
-        """Loads an exported model from a file or folder, and binds its weights.
+        """Loads a model and binds its weights. A model with static shapes is also compiled.
 
-        `trust_native` lets it run a bundle's native code, which can do whatever a program can.
+        Models whose weights come from the same unchanged file share one copy of them.
+
+        Args:
+            path: A file from `jax.export` or torchax, a torch_xla folder, StableHLO or a bundle.
+            weights: A safetensors or npz file, a folder of safetensors, or a dict or list of
+                arrays. The arguments that these fill are left out of the model's call.
+            callbacks: A Python function for each custom call that should reach Python, by name.
+            device: The device to run on.
+            devices: The devices of a program that needs several, in the program's order.
+            donate: The positions of the arguments whose Buffers a run may consume.
+            options: How to compile.
+            trust_native: Whether to run a bundle's native code, which can do whatever any program
+                can. Otherwise the bundle is compiled again.
+            function: The function to load, from a file that has several.
+
+        Returns:
+            The Model.
+
+        Raises:
+            LoadError: A file cannot be read, or the weights do not fit the model or the device.
+            CompileError: The platform cannot compile the program.
+            ArgumentError: Another argument is invalid.
         """
         from pjrtctx import _files as files
-        from pjrtctx._model import blueprint, model, reading
+        from pjrtctx._formats.model_file import Request
+        from pjrtctx._model.binding import Binding
+        from pjrtctx._model.model import Model
+        from pjrtctx._model.specializations import Specializations
 
-        compiler = replace(
-            self._compiler(callbacks, device, devices, options), trust_native=trust_native is True
-        )
+        compiler = self._compiler(callbacks, device, devices, options)
         path = files.as_path(path, "the model")
+        if not isinstance(function, str | None):
+            raise ArgumentError(f"function must be a name, not {type(function).__name__}")
         with phase("read"):
-            read = reading.read(path, weights, _positions(donate), self.target, self._backend.cache)
+            request = Request(self.target, self._backend.cache, function)
+            binding = Binding(path, request, weights, _positions(donate))
         with files.reading(path):
-            read.require(self.target)
-        return model.Model(blueprint.Blueprint(compiler, read))
+            binding.require(self.target)
+        return Model(Specializations(binding, compiler, self._store, trust_native is True))
 
     def load_weights(self, source: Any, device: Device | int | None = None) -> dict[str, Buffer]:
-        """Every tensor of a checkpoint, by name, for several models to share as `weights`."""
+        """Copies every tensor of a checkpoint to a device, for code that needs them as Buffers.
+
+        A model that is given these as `weights` reads its matrices where they lie. Giving it the
+        file instead lets it pack them, which is faster on a CPU.
+
+        Args:
+            source: Anything that `load` takes as `weights`.
+            device: Where to put them.
+
+        Returns:
+            A Buffer for each tensor, by its dotted name.
+
+        Raises:
+            LoadError: The checkpoint cannot be read, or does not fit on the device.
+        """
         from pjrtctx._weights.checkpoints import open_checkpoint
-        from pjrtctx._weights.upload import Uploader
+        from pjrtctx._weights.upload import upload_all
 
         chosen = self._backend.device(device)
         tensors = {name: describe() for name, describe in open_checkpoint(source).items()}
-        return Uploader(self._backend, tensors, [chosen]).fetch_all()
+        return upload_all(self._backend, tensors, chosen)
 
     def register_ffi(self, name: str, handler: Any) -> None:
         """Gives custom calls of this name a native XLA FFI handler, for the rest of the process.
 
-        `handler` is a capsule, a ctypes function or an address. Raises if the plugin drops it.
+        Args:
+            name: The name that programs call.
+            handler: A capsule, a ctypes function or an address.
+
+        Raises:
+            ArgumentError: The name is invalid, or already has another handler.
+            CompileError: The plugin takes no handlers, or dropped this one.
         """
-        self._compiler(None, None, None, None).register_ffi(name, handler)
+        from pjrtctx._runtime.linker import Linker
+
+        self._backend.client.check_open()
+        Linker(self._backend).register(name, handler)
+
+    @cached_property
+    def _store(self) -> "WeightStore":
+        from pjrtctx._weights.store import WeightStore
+
+        return WeightStore()
 
     def _compiler(
         self,

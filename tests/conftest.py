@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import CPU_PLUGIN, REPOSITORY, WHOLE, build_library
+from support import CPU_PLUGIN, REPOSITORY, WHOLE, build_library, export
 
-from pjrtctx import Context
+from pjrtctx import CompileOptions, Context
 from pjrtctx._context import discovery
 
 pytest.register_assert_rewrite("callback_cases")
@@ -78,3 +78,17 @@ def standin(tmp_path_factory):
         )
 
     return build
+
+
+@pytest.fixture
+def load(cpu, tmp_path):
+    """Exports and loads `function(weights, x)`. Returns the model and the program that it runs."""
+
+    def load(function, weights, x, bind=None):
+        export(tmp_path / "m", function, weights, x, platforms=["cpu"])
+        options = CompileOptions(dump_to=tmp_path / "dump")
+        model = cpu.load(tmp_path / "m", weights=bind or weights, options=options)
+        latest = max((tmp_path / "dump").glob("*-final.mlir"), key=lambda p: p.stat().st_mtime_ns)
+        return model, latest.read_text()
+
+    return load

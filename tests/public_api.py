@@ -29,9 +29,13 @@ def parameters(thing):
     if not inspect.isfunction(thing) and not (inspect.isclass(thing) and is_made_by_users):
         return []
     listed = inspect.signature(thing).parameters.values()
-    return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in listed
-    ]
+    return [[p.name, p.kind.name, _default(p)] for p in listed]
+
+
+def _default(parameter):
+    if parameter.default is parameter.empty:
+        return None
+    return getattr(parameter.default, "__name__", None) or repr(parameter.default)
 
 
 def describe(modules=("pjrtctx", "pjrtctx.export")):

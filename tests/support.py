@@ -112,3 +112,10 @@ def write_tree(root, files):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def held_bytes(*models):
+    """Returns the size of the distinct weights that the models' executables hold."""
+    ready = [each for model in models for each in model._specializations._ready.values()]
+    buffers = {entry.buffer for executable in ready for _, entry in executable._weights}
+    return sum(np.asarray(buffer).nbytes for buffer in buffers)

@@ -57,6 +57,7 @@ def inspect(
     ctx: typer.Context,
     model: o.ModelPath,
     weights: o.Weights = None,
+    function: o.Function = None,
     compile: Annotated[bool, typer.Option("--compile", help="Add the plugin's figures.")] = False,
     dims: o.Dims = None,
     platform: o.Platform = None,
@@ -64,7 +65,7 @@ def inspect(
     _: o.Verbose = False,
 ) -> None:
     """Show what a model takes, needs and contains, and whether it can run here."""
-    sizes, opened = o.parse_dims(dims), o.Opened(ctx, platform, model, weights)
+    sizes, opened = o.parse_dims(dims), o.Opened(ctx, platform, model, weights, function)
     report = opened.report
     if compile:  # the plugin cannot count what our own kernel does
         report["statistics"] = opened.load(optimize=False).statistics(**sizes)
@@ -76,6 +77,7 @@ def run(
     ctx: typer.Context,
     model: o.ModelPath,
     weights: o.Weights = None,
+    function: o.Function = None,
     inputs: o.Inputs = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An npz file.")] = None,
     expect: Annotated[Path | None, typer.Option(help="The right results, as npy or npz.")] = None,
@@ -91,7 +93,7 @@ def run(
     o.protect(output, model, weights, expect, *inputs or ())
     if output and output.suffix in (".npy", ".safetensors"):
         raise typer.BadParameter("the results are written as an npz file", param_hint="--output")
-    opened, tap = o.Opened(ctx, platform, model, weights), partial(o.print_tap, as_json)
+    opened, tap = o.Opened(ctx, platform, model, weights, function), partial(o.print_tap, as_json)
     loaded = opened.load(optimize=optimize, trust_native=trust_native, tap=tap)
     expected = pjrtctx.read_arrays(expect, loaded.outputs, prefix="out") if expect else None
     results = pjrtctx.run_flat(loaded, o.parse_inputs(loaded, inputs))
@@ -111,6 +113,7 @@ def bench(
     ctx: typer.Context,
     model: o.ModelPath,
     weights: o.Weights = None,
+    function: o.Function = None,
     inputs: o.Inputs = None,
     dims: o.Dims = None,
     seed: o.Seed = 0,
@@ -126,7 +129,10 @@ def bench(
 ) -> None:
     """Time loading, compiling and calls from NumPy to NumPy."""
     o.protect(trace, model, weights, *inputs or ())
-    values, opened = o.sampler(inputs, dims, seed), o.Opened(ctx, platform, model, weights)
+    values, opened = (
+        o.sampler(inputs, dims, seed),
+        o.Opened(ctx, platform, model, weights, function),
+    )
     load = partial(opened.load, optimize=optimize, trust_native=trust_native)
     show(pjrtctx.benchmark(opened.platform, load, values, calls=calls, trace=trace), as_json)
 
@@ -139,6 +145,7 @@ def compare(
         str, typer.Option(help="The reference: a target, jaxlib, or unoptimized (passes off).")
     ] = o.UNOPTIMIZED,
     weights: o.Weights = None,
+    function: o.Function = None,
     inputs: o.Inputs = None,
     dims: o.Dims = None,
     seed: o.Seed = 0,
@@ -149,8 +156,13 @@ def compare(
     _: o.Verbose = False,
 ) -> None:
     """Run the same inputs in two ways, and show each output's largest errors."""
-    sample, opened = o.sampler(inputs, dims, seed), o.Opened(ctx, platform, model, weights)
-    reference = opened if against == o.UNOPTIMIZED else o.Opened(ctx, against, model, weights)
+    sample, opened = (
+        o.sampler(inputs, dims, seed),
+        o.Opened(ctx, platform, model, weights, function),
+    )
+    reference = (
+        opened if against == o.UNOPTIMIZED else o.Opened(ctx, against, model, weights, function)
+    )
     first, second = opened.load(), reference.load(optimize=against != o.UNOPTIMIZED)
     values = sample(first)
     results = (pjrtctx.run_flat(each, values) for each in (first, second))
@@ -165,6 +177,7 @@ def compile(
     model: o.ModelPath,
     output: Annotated[Path, typer.Option("--output", "-o", help="The bundle, FILE.pjrtx.")],
     weights: o.Weights = None,
+    function: o.Function = None,
     embed: Annotated[bool, typer.Option("--embed-weights", help="Put the weights in.")] = False,
     device: Annotated[
         str | None, typer.Option("--for", help="An absent device: cuda:h100, tpu:v5e:2x2, …")
@@ -191,9 +204,10 @@ def compile(
             embed_weights=embed,
             dims=sizes,
             optimize=optimize,
+            function=function,
         )
     else:
-        opened = o.Opened(ctx, platform, model, weights)
+        opened = o.Opened(ctx, platform, model, weights, function)
         loaded = opened.load(optimize=optimize)
         (loaded.specialize(**sizes) if sizes else loaded).save(output, weights=embed)
         written = pjrtctx.inspect(opened.platform, output)

@@ -30,6 +30,7 @@ ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An exported mo
 Weights = Annotated[
     Path | None, typer.Option(help="A safetensors or npz file, an index, or a folder.")
 ]
+Function = Annotated[str | None, typer.Option(help="The function, in a file that has several.")]
 Platform = Annotated[
     str | None, typer.Option(help="This target or an error; jaxlib is the CPU's second driver.")
 ]
@@ -65,16 +66,23 @@ class Opened:
     """A platform for one model, and its `inspect` report. A CPU presents the devices it needs."""
 
     def __init__(
-        self, ctx: typer.Context, name: str | None, path: Path, weights: Path | None
+        self,
+        ctx: typer.Context,
+        name: str | None,
+        path: Path,
+        weights: Path | None,
+        function: str | None,
     ) -> None:
-        self._path, self._weights = path, weights
+        self._path, self._weights, self._function = path, weights, function
         self._open(ctx, name, 1)
         if self.platform.target == "cpu" and self.report["device_count"] > 1:
             self._open(ctx, name or "cpu", self.report["device_count"])
 
     def _open(self, ctx: typer.Context, name: str | None, cpu_devices: int) -> None:
         self.platform = select(open_context(ctx, name), name, cpu_devices)
-        self.report = pjrtctx.inspect(self.platform, self._path, weights=self._weights)
+        self.report = pjrtctx.inspect(
+            self.platform, self._path, weights=self._weights, function=self._function
+        )
 
     def load(
         self,
@@ -90,6 +98,7 @@ class Opened:
             callbacks={name: partial(tap, name) for name in self.report["taps"]},
             options=pjrtctx.CompileOptions(optimize=optimize),
             trust_native=trust_native,
+            function=self._function,
         )
 
 

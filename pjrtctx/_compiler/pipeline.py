@@ -1,14 +1,19 @@
-"""The order of the passes."""
+"""The order of the passes, which turn a source's StableHLO into what a plugin compiles."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from pjrtctx._compiler.ir import matmuls, mlir
-from pjrtctx._compiler.ir.constants import ConstantAnalysis, drop_unused, movable_weights
-from pjrtctx._compiler.ir.mlir import Module, Operation
+from pjrtctx._compiler import planning
+from pjrtctx._compiler.ir import mlir
+from pjrtctx._compiler.ir.constants import (
+    ConstantAnalysis,
+    drop_unused,
+    lift_large_constants,
+    movable_weights,
+)
+from pjrtctx._compiler.ir.mlir import Module, Operation, Value
 from pjrtctx._compiler.ir.parse import parse
 from pjrtctx._compiler.legalize import (
     callbacks,
@@ -23,16 +28,41 @@ from pjrtctx._compiler.legalize import (
     shapes,
     versions,
 )
-from pjrtctx._compiler.optimize import batch_norm, channels_last, hoist, loops, regions
-from pjrtctx._compiler.spec import CompileSpec, Preparation, ProgramInfo
+from pjrtctx._compiler.optimize import batch_norm, channels_last, loops, matmuls, regions
+from pjrtctx._compiler.spec import CompileSpec, Lowered, ProgramInfo
 from pjrtctx._errors import ArgumentError, CompileError
-from pjrtctx._kernels import matmul
+from pjrtctx._kernels.table import KERNELS, Kernel
+from pjrtctx._options import XlaOverride
 from pjrtctx._spec import Signature
 
 
-class Prepared(NamedTuple):
+class Pass(NamedTuple):
+    name: str
+    group: str  # it runs on the targets that list this among their `passes`
+    operations: tuple[str, ...]  # it is skipped for a program that has none of these
+    rewrite: Callable[[Operation, ConstantAnalysis], None]
+
+
+def _use_kernel(kernel: Kernel, main: Operation, constants: ConstantAnalysis) -> None:
+    for op in mlir.walk(main, *kernel.operations):
+        kernel.rewrite(op, constants)
+
+
+_MATMULS = ("stablehlo.dot", "stablehlo.dot_general")
+OPTIMIZATIONS = (
+    Pass("loops", "hoist", ("stablehlo.while",), loops.apply),
+    Pass("batch-norm", "convolutions", ("stablehlo.batch_norm_inference",), batch_norm.expand),
+    Pass("channels-last", "convolutions", ("stablehlo.convolution",), channels_last.apply),
+    Pass("normalize-matmuls", "matrices", _MATMULS, matmuls.normalize),
+    *(Pass(each.name, "kernels", each.operations, partial(_use_kernel, each)) for each in KERNELS),
+    Pass("store-by-row", "matrices", _MATMULS, matmuls.store_by_row),
+)
+
+
+class Output(NamedTuple):
     info: ProgramInfo
-    programs: list[bytes]  # the model's, then those that prepare its weights
+    programs: list[bytes]  # the model's, then those of its weight plan
+    constants: list[bytes]  # those of its weight plan
 
 
 class _Dump:
@@ -49,36 +79,36 @@ class _Dump:
             self._count += 1
 
 
-def prepare(program: str | bytes, recipe: CompileSpec, dump_to: Path | None = None) -> Prepared:
-    """Bytecode that the plugin can compile."""
-    dump = _Dump(dump_to)
+def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Output:
+    """Runs every pass, and returns bytecode that the plugin can compile."""
+    dump, on_cpu = _Dump(dump_to), spec.target == "cpu"
     with mlir.new_context():
-        module = parse(program)
+        module = parse(lowered.code, lowered.function)
         dump("original", module)
-        entry.normalize(module, recipe.platform_index)
-        if recipe.shapes is not None:
-            module = shapes.specialize(module, recipe.shapes)
+        entry.normalize(module, lowered.platform_index)
+        if lowered.shapes is not None:
+            module = shapes.specialize(module, lowered.shapes)
         signature = entry.signature(module)
-        _check(signature, recipe)
-        if recipe.on_cpu:
+        _check(signature, spec)
+        if on_cpu:
             host_placement.drop(module)
         inline.apply(module)
         custom_calls.refuse_reserved(module)
-        sites = callbacks.bind(module, recipe.callbacks)
-        if recipe.matmul_precision is not None:
-            precision.apply(module, recipe.matmul_precision)
-        version = versions.version_for(recipe.stablehlo_version)
+        sites = callbacks.bind(module, spec.callbacks)
+        if spec.matmul_precision is not None:
+            precision.apply(module, spec.matmul_precision)
+        version = versions.version_for(spec.stablehlo_version)
         compatibility.apply(module, plugin_is_older=version != mlir.stablehlo.get_current_version())
-        donated = donation.mark(module, recipe.donate, never=recipe.weights)
+        donated = donation.mark(module, spec.donate, never=spec.weights)
         dump("inlined", module)
-        preparation, steps = _bind_weights(module, recipe, dump)
-        xla_options = {}
+        plan, steps, constants = _optimize(module, spec, dump)
+        xla_options: dict[str, XlaOverride] = {}
         for each in (module, *steps):
-            xla_options |= errata.apply(each, recipe.stablehlo_version, recipe.on_cpu)
+            xla_options |= errata.apply(each, spec.stablehlo_version, on_cpu)
         dump("errata", module)
 
         names = {operation.name for operation in mlir.walk(module)}
-        free = [at for at in range(len(signature.inputs)) if at not in recipe.weights]
+        free = sorted(set(range(len(signature.inputs))) - set(spec.weights))
         info = ProgramInfo(
             signature=signature._replace(
                 inputs=tuple(signature.inputs[at] for at in free),
@@ -88,64 +118,58 @@ def prepare(program: str | bytes, recipe: CompileSpec, dump_to: Path | None = No
             shardy="sdy.mesh" in names,
             sites=sites,
             calls=custom_calls.needed(module),
-            preparation=preparation,
+            plan=plan,
             xla_options=xla_options,
         )
-        return Prepared(info, [versions.serialize(each, version) for each in (module, *steps)])
+        programs = [versions.serialize(each, version) for each in (module, *steps)]
+        return Output(info, programs, constants)
 
 
-def _bind_weights(
-    module: Module, recipe: CompileSpec, dump: _Dump
-) -> tuple[Preparation, list[Module]]:
+def _optimize(module: Module, spec: CompileSpec, dump: _Dump) -> planning.Planned:
+    """Runs the optimisations, which all need to know the weights, and plans those weights."""
     main = mlir.functions(module)["main"]
-    weights = {at: mlir.body(main).arguments[at] for at in sorted(recipe.weights)}
-    is_spread = entry.device_counts(module) != (1, 1)
-    # A later specialisation needs the originals again, and no one device keeps them for it.
-    hoists = "hoist" in recipe.passes and not (is_spread and recipe.shapes)
-    movable = movable_weights(module, weights) if hoists else []
-    analyse = partial(ConstantAnalysis, main, movable, {weights[at] for at in recipe.shared})
-    optimizes = bool(movable)
-    if is_spread:
-        recipe = replace(recipe, panel_width=None)  # XLA cannot partition our kernel
-    for name, rewrite in _optimizations(main, recipe) if optimizes else ():
-        rewrite(main, analyse())
-        drop_unused(main)
+    inputs, groups = list(mlir.body(main).arguments), set(spec.passes)
+    if entry.device_counts(module) != (1, 1):
+        # XLA cannot partition our kernels, and no one device keeps whole weights for later shapes.
+        groups -= {"kernels", "constants"} if spec.shapes is None else groups
+    if spec.instruction_set is None:
+        groups.discard("kernels")
+    weights: dict[Value, int | bytes] = {inputs[at]: at for at in sorted(spec.weights)}
+    if "constants" in groups:
+        weights |= lift_large_constants(main)
+    movable = movable_weights(module, weights) if "hoist" in groups else []
+    analyse = partial(ConstantAnalysis, main, movable, {inputs[at] for at in spec.in_place})
+    if movable:
         mlir.run_passes(module, "cse")
-        dump(name, module)
-    if optimizes:
+        for each in _applicable(main, groups):
+            each.rewrite(main, analyse())
+            drop_unused(main)
+            mlir.run_passes(module, "cse")
+            dump(each.name, module)
         regions.close(main)
-    preparation, steps = hoist.apply(main, weights, analyse() if optimizes else None)
-    for name, each in (("final", module), *(("weights", step) for step in steps)):
-        each.operation.verify()
-        dump(name, each)
-    return preparation, steps
+    planned = planning.extract(main, weights, analyse() if movable else None, spec.target == "cpu")
+    for name, program in (("final", module), *(("weights", step) for step in planned.programs)):
+        program.operation.verify()
+        dump(name, program)
+    return planned
 
 
-def _optimizations(
-    main: Operation, recipe: CompileSpec
-) -> Iterator[tuple[str, Callable[[Operation, ConstantAnalysis], None]]]:
-    present = {op.name.removeprefix("stablehlo.") for op in mlir.walk(main)}
-    if "while" in present:
-        yield "loops", loops.apply
-    if "convolution" in present and "convolutions" in recipe.passes:
-        yield "expand-batch-norm", batch_norm.expand
-        yield "channels-last", channels_last.apply
-        yield "fold-batch-norm", batch_norm.fold
-    yield "normalize-products", matmuls.normalize
-    if "kernels" in recipe.passes and recipe.panel_width:
-        yield "kernels", partial(matmul.apply, width=recipe.panel_width)
-    if "matrices" in recipe.passes:
-        yield "store-matrices", matmuls.store
+def _applicable(main: Operation, groups: set[str]) -> Iterator[Pass]:
+    present = {op.name for op in mlir.walk(main)}
+    for each in OPTIMIZATIONS:
+        if each.group in groups and present.intersection(each.operations):
+            yield each
+            present = {op.name for op in mlir.walk(main)}
 
 
-def _check(signature: Signature, recipe: CompileSpec) -> None:
-    for spec in (*signature.inputs, *signature.outputs):
-        if "?" in spec.shape:
+def _check(signature: Signature, spec: CompileSpec) -> None:
+    for array in (*signature.inputs, *signature.outputs):
+        if "?" in array.shape:
             raise CompileError(
-                f"the program's shapes must be static, but it has {spec}. "
+                f"the program's shapes must be static, but it has {array}. "
                 "platform.load specialises a file's symbolic inputs"
             )
-    for position in recipe.donate:
+    for position in spec.donate:
         if position >= len(signature.inputs):
             count = len(signature.inputs)
             raise ArgumentError(f"cannot donate argument {position}: the program takes {count}")

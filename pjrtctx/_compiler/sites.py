@@ -7,7 +7,8 @@ import numpy as np
 from pjrtctx._dtypes import BY_DTYPE, DType
 from pjrtctx._spec import TensorSpec
 
-HOST_HANDLER, PRODUCT_HANDLER = "pjrtctx_host_call", "pjrtctx_product"
+RESERVED_PREFIX = "pjrtctx_kernel_"  # of the handlers of our CPU kernels
+HOST_HANDLER = "pjrtctx_host_call"
 
 
 class Site(NamedTuple):

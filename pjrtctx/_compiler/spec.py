@@ -1,10 +1,11 @@
 """What goes into the passes and what comes out. Importing this needs no jaxlib."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pjrtctx._compiler.sites import Site
+from pjrtctx._dtypes import DType
 from pjrtctx._options import XlaOverride
 from pjrtctx._spec import Signature, TensorSpec, Tiling
 
@@ -13,56 +14,84 @@ BYTECODE_MAGIC = b"ML\xefR"
 
 @dataclass(frozen=True, kw_only=True)
 class CompileSpec:
-    """Everything but the program that decides what the passes make of it."""
+    """Everything but the source that decides what the passes make of a program."""
 
+    target: str = ""
     stablehlo_version: str | None = None  # the plugin's, if it says
-    on_cpu: bool = False
-    platform_index: int | None = None  # fixes the first input of a multi-platform export
-    shapes: tuple[tuple[int, ...], ...] | None = None  # of every input, if any is symbolic
-    donate: tuple[int, ...] = ()
+    instruction_set: str | None = None  # of our CPU kernels, if they can be used
+    passes: tuple[str, ...] = ()  # of hoist, constants, convolutions, kernels and matrices
     matmul_precision: str | None = None
     callbacks: tuple[str, ...] = ()
+    shapes: tuple[tuple[int, ...], ...] | None = None  # of every input, if any is symbolic
+    donate: tuple[int, ...] = ()
     weights: tuple[int, ...] = ()  # the inputs that never change
-    shared: tuple[int, ...] = ()  # those of them that should be read where they lie
-    passes: tuple[str, ...] = ()  # of hoist, convolutions, matrices and kernels
-    panel_width: int | None = None  # of our product kernel, where it runs
+    in_place: tuple[int, ...] = ()  # the weights that must be read where they lie, and not packed
 
 
-class Step(NamedTuple):
-    program: int
-    sources: tuple[int, ...]  # the weights that it takes
+class Lowered(NamedTuple):
+    """The StableHLO that a source gives for one CompileSpec."""
+
+    code: str | bytes
+    function: str | None = None  # the entry point, if it was chosen by name
+    platform_index: int | None = None  # the value of the first input of a multi-platform export
+    shapes: tuple[tuple[int, ...], ...] | None = None  # to refine the code to, if it is symbolic
 
 
-class Slot(NamedTuple):
-    """A bound input: a step's result with this index or, with no step, that weight itself."""
+class Form(NamedTuple):
+    """An array that is made once, at load, from weights and constants.
 
-    step: int | None
-    at: int
-    spec: TensorSpec
+    The operation is "weight", "constant" or "program", whose one attribute says which, or it is a
+    StableHLO operation that _weights/evaluate.py does in NumPy.
+    """
+
+    operation: str
+    operands: tuple[int, ...]  # earlier forms
+    attributes: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: DType
 
 
-class Preparation(NamedTuple):
-    signatures: tuple[Signature, ...]  # of the steps' programs
-    steps: tuple[Step, ...]
-    slots: tuple[Slot, ...]
+class WeightPlan(NamedTuple):
+    """The forms in which a compiled program wants its weights."""
+
+    forms: tuple[Form, ...]
+    inputs: tuple[int, ...]  # the forms that the program takes, after its other inputs
+    constant_digests: tuple[str, ...]
+
+    def input_specs(self) -> list[TensorSpec]:
+        forms = (self.forms[index] for index in self.inputs)
+        return [TensorSpec("a weight", form.shape, form.dtype) for form in forms]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProgramInfo:
-    """What running a prepared program needs to know about it."""
+    """What running a compiled program needs to know about it."""
 
     signature: Signature  # without the weights
     loops: bool
     shardy: bool
     sites: tuple[Site, ...]  # if there are any, the next input takes the number of the run
     calls: Mapping[str, bool]  # the other custom calls, and whether they follow XLA FFI
-    preparation: Preparation  # of the last inputs
+    plan: WeightPlan
     xla_options: Mapping[str, XlaOverride]  # that work around the compiler's faults
     tilings: tuple[Tiling, ...] = ()  # once compiled for several devices: inputs, then outputs
 
 
 class Survey(NamedTuple):
+    """What a program contains, as `inspect` reports it."""
+
     stablehlo_version: str | None
     operations: Mapping[str, int]
     calls: Mapping[str, bool]  # as in ProgramInfo
-    taps: tuple[str, ...]  # those of them that return nothing
+    taps: tuple[str, ...]  # the custom calls that return nothing
+
+
+def no_entry_point(functions: Iterable[str], wanted: str | None) -> str:
+    """Returns the message for a file in which the function to run cannot be found."""
+    listed = ", ".join(functions) or "none"
+    if wanted is not None:
+        return f"there is no function named {wanted!r}. The functions are: {listed}"
+    return (
+        f"no function is named main, or is plainly the entry point. The functions are: {listed}. "
+        "Choose one with load(path, function=NAME) or --function"
+    )

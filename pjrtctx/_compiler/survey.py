@@ -5,22 +5,22 @@ from collections import Counter
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.parse import parse, producer_version
 from pjrtctx._compiler.legalize import compatibility, custom_calls, entry, inline, versions
-from pjrtctx._compiler.spec import Survey
+from pjrtctx._compiler.spec import Lowered, Survey
 from pjrtctx._spec import Signature
 
 
-def signature(program: str | bytes, platform_index: int | None) -> Signature:
-    """The inputs and outputs, as the other passes will see them."""
+def signature(program: Lowered) -> Signature:
+    """Returns the inputs and outputs, as the other passes will see them."""
     with mlir.new_context():
-        module = parse(program)
-        entry.normalize(module, platform_index)
+        module = parse(program.code, program.function)
+        entry.normalize(module, program.platform_index)
         return entry.signature(module)
 
 
-def contents(program: str | bytes, platform_index: int | None) -> Survey:
+def contents(program: Lowered) -> Survey:
     with mlir.new_context():
-        module = parse(program)
-        entry.normalize(module, platform_index)
+        module = parse(program.code, program.function)
+        entry.normalize(module, program.platform_index)
         inline.apply(module)
         names = (op.name for op in mlir.walk(mlir.functions(module)["main"]))
         counts = Counter(name for name in names if not name.endswith((".return", ".func")))
@@ -31,14 +31,14 @@ def contents(program: str | bytes, platform_index: int | None) -> Survey:
             if not all(map(mlir.is_token, mlir.types(call.results)))
         }
         taps = tuple(name for name in calls if name not in returning)
-        return Survey(producer_version(program), dict(counts), calls, taps)
+        return Survey(producer_version(program.code), dict(counts), calls, taps)
 
 
-def portable(program: str | bytes) -> bytes:
-    """As bytecode that later releases of StableHLO promise to read."""
-    if isinstance(program, bytes) and producer_version(program):
-        return program
+def portable(program: Lowered) -> bytes:
+    """Returns the program as bytecode that later releases of StableHLO promise to read."""
+    if isinstance(program.code, bytes) and producer_version(program.code) and not program.function:
+        return program.code
     with mlir.new_context():
-        module = parse(program)
+        module = parse(program.code, program.function)
         compatibility.apply(module, plugin_is_older=True)
         return versions.serialize(module, versions.version_for(None))

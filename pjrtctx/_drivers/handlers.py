@@ -4,12 +4,12 @@ import ctypes
 from typing import Any
 
 from pjrtctx._drivers import _native
-from pjrtctx._drivers._native import forwarding_handler, product_kernel, python_handler
+from pjrtctx._drivers._native import forwarding_handler, python_handler
 from pjrtctx._dtypes import Array
 from pjrtctx._errors import ArgumentError
 from pjrtctx._spec import TensorSpec
 
-__all__ = ["Copier", "address_of", "forwarding_handler", "product_kernel", "python_handler"]
+__all__ = ["Copier", "address_of", "forwarding_handler", "python_handler"]
 
 FIRST_PAGE = 4096  # where no code is
 

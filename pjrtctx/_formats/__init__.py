@@ -1,11 +1,23 @@
-"""Recognises a model by its content. Each format has a module."""
+"""The table of model formats. A file is recognised by its content, never by its name."""
 
 from pathlib import Path
+from typing import Protocol
 
-from pjrtctx._errors import LoadError
-from pjrtctx._files import foreign, foreign_folder, read_head
-from pjrtctx._formats import bundle, jax_export, stablehlo, torch_xla, torchax
-from pjrtctx._formats.model_file import Describe, ModelFile
+from pjrtctx._compiler.spec import no_entry_point
+from pjrtctx._errors import CompileError, LoadError
+from pjrtctx._files import foreign, foreign_folder, read_head, reading
+from pjrtctx._formats import bundle, jax_export, stablehlo, torch_xla
+from pjrtctx._formats.model_file import ModelFile, Request
+
+
+class Format(Protocol):
+    def recognizes(self, path: Path, head: bytes) -> bool:
+        """`head` is the start of the file, and is empty for a folder."""
+
+    def read(self, path: Path, request: Request) -> ModelFile: ...
+
+
+FORMATS: tuple[Format, ...] = (bundle, stablehlo, jax_export, torch_xla)
 
 SUPPORTED = (
     "pjrtctx loads files from jax.export and torchax, torch_xla's saved folders, StableHLO "
@@ -13,16 +25,17 @@ SUPPORTED = (
 )
 
 
-def read(path: Path, describe: Describe) -> ModelFile:
-    if path.is_dir():
-        if torch_xla.recognizes(path):
-            return torch_xla.read(path, describe)
-        raise LoadError(f"it is {foreign_folder(path)}. {SUPPORTED}")
-    head = read_head(path)
-    if head.startswith(bundle.MAGIC):
-        return bundle.read(path)
-    if stablehlo.recognizes(head):
-        return stablehlo.read(path.read_bytes(), describe)
-    if jax_export.recognizes(head):
-        return torchax.refine(jax_export.read(path.read_bytes()))
-    raise LoadError(f"it is {foreign(head)}. {SUPPORTED}")
+def read(path: Path, request: Request) -> ModelFile:
+    with reading(path):
+        head = b"" if path.is_dir() else read_head(path)
+        format = next((each for each in FORMATS if each.recognizes(path, head)), None)
+        if format is None:
+            kind = foreign_folder(path) if path.is_dir() else foreign(head)
+            raise LoadError(f"it is {kind}. {SUPPORTED}")
+        try:
+            file = format.read(path, request)
+        except CompileError as error:
+            raise LoadError(str(error)) from None
+        if request.function not in (None, file.function):
+            raise LoadError(no_entry_point([file.function], request.function))
+        return file

@@ -4,32 +4,34 @@ import hashlib
 import json
 import struct
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from pjrtctx._dtypes import ELEMENT_TYPES
-from pjrtctx._errors import LoadError
+from pjrtctx._errors import Error, LoadError
 from pjrtctx._files import MAX_JSON_BYTES, writing
-from pjrtctx._formats.model_file import Leaf, ModelFile
+from pjrtctx._formats import stablehlo
+from pjrtctx._formats.model_file import ModelFile, Request
 from pjrtctx._progress import progress
-from pjrtctx._runtime.source import Source
+from pjrtctx._signature import Leaf
 from pjrtctx._tree import MAX_DEPTH, Tree
 from pjrtctx._weights.tensor import CHUNK_BYTES, Tensor, in_file
 
-MAGIC, VERSION = b"PJRTX\r\n\x1a", 1  # a transfer as text would change those last bytes
+MAGIC, VERSION = b"PJRTX\r\n\x1a", 2  # a transfer as text would change those last bytes
 
 _HEAD, _TAIL = struct.Struct("<8sQ"), struct.Struct("<Q32s")
 _DTYPES = {element.dtype.name: element.dtype for element in ELEMENT_TYPES}
 
 
-def write(model: ModelFile, path: Path) -> None:
-    from pjrtctx._compiler import survey
+def recognizes(path: Path, head: bytes) -> bool:
+    return head.startswith(MAGIC)
 
+
+def write(model: ModelFile, path: Path) -> None:
     names, tensors = model.bound or ((), {})
-    constants = {name: describe() for name, describe in (model.constants or {}).items()}
+    constants = model.constants
     total = sum(tensor.nbytes for tensor in (*tensors.values(), *constants.values()))
     with writing(path) as file, progress("Writing the bundle", total) as advance:
         checksum = hashlib.sha256()
@@ -45,7 +47,8 @@ def write(model: ModelFile, path: Path) -> None:
 
         put(_HEAD.pack(MAGIC, VERSION))
         manifest = {
-            "program": put(survey.portable(model.source.code)),
+            "program": put(model.source.portable()),
+            "function": model.function,
             "origin": model.producer if model.format == "bundle" else model.format,
             "platforms": model.platforms,
             "names": model.names,
@@ -55,21 +58,24 @@ def write(model: ModelFile, path: Path) -> None:
             "gathers_inputs": model.gathers_inputs,
             "bound": names,
             "weights": {str(at): put_tensor(tensor) for at, tensor in tensors.items()},
-            "constants": {name: put_tensor(tensor) for name, tensor in constants.items()},
-            "executables": {key: put(code) for key, code in model.source.native.items()},
+            "constants": {str(at): put_tensor(tensor) for at, tensor in constants.items()},
+            "executables": {key: put(code) for key, code in model.native.items()},
         }
         _, size = put(json.dumps(manifest).encode())
         put(size.to_bytes(8, "little"))
         file.write(checksum.digest())
 
 
-def read(path: Path) -> ModelFile:
+def read(path: Path, request: Request) -> ModelFile:
     end = path.stat().st_size - _TAIL.size
     with path.open("rb") as file:
         if end < _HEAD.size:
             raise LoadError("it is a truncated bundle")
-        if (version := _HEAD.unpack(file.read(_HEAD.size))[1]) != VERSION:
-            raise LoadError(f"it is a bundle of version {version}, not {VERSION}; upgrade pjrtctx")
+        if (version := _HEAD.unpack(file.read(_HEAD.size))[1]) not in range(1, VERSION + 1):
+            raise LoadError(
+                f"it is a bundle of version {version}, and this pjrtctx reads those up to "
+                f"{VERSION}; upgrade pjrtctx"
+            )
         file.seek(end)
         size, expected = _TAIL.unpack(file.read())
         if size > min(end, MAX_JSON_BYTES) or _checksum(file, end + 8) != expected:
@@ -94,29 +100,48 @@ def read(path: Path) -> ModelFile:
             return found
 
         try:
-            return _interpret(json.loads(section([end - size, size])), section, tensor)
+            manifest = json.loads(section([end - size, size]))
+            if version == 1:
+                _migrate(manifest)
+            return _interpret(manifest, section, tensor, request)
+        except Error:
+            raise
         except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise LoadError(f"the bundle's manifest is invalid: {error!r}") from None
 
 
+def _migrate(manifest: Any) -> None:
+    """Version 1 kept constants by name, and listed them as an argument called "constants"."""
+    manifest["function"] = "main"
+    if named := manifest["constants"]:
+        del manifest["names"][index := manifest["names"].index("constants")]
+        listed = manifest["args"]["tuple"].pop(index)["dict"]
+        manifest["constants"] = {leaf["position"]: named[name] for name, leaf in listed.items()}
+
+
 def _interpret(
-    manifest: Any, section: Callable[[Any], bytes], tensor: Callable[[Any], Tensor]
+    manifest: Any,
+    section: Callable[[Any], bytes],
+    tensor: Callable[[Any], Tensor],
+    request: Request,
 ) -> ModelFile:
     native = {key: section(where) for key, where in manifest["executables"].items()}
     args, names = tuple(_tree(manifest["args"])), tuple(map(str, manifest["names"]))
     if len(args) != len(names):
         raise ValueError("the arguments do not have a name each")
-    constants = {name: tensor(entry) for name, entry in manifest["constants"].items()}
-    return ModelFile(
+    return stablehlo.wrapped(
+        section(manifest["program"]),
+        tuple(map(str, manifest["platforms"])),
+        request,
         format="bundle",
         producer=str(manifest["origin"]),
-        source=Source(section(manifest["program"]), native),
+        function=str(manifest["function"]),
+        native=native,
         args=args,
         kwargs={**_tree(manifest["kwargs"])},
         result=_tree(manifest["result"]),
         names=names,
-        platforms=tuple(map(str, manifest["platforms"])),
-        constants={name: partial(constants.__getitem__, name) for name in constants} or None,
+        constants={int(at): tensor(entry) for at, entry in manifest["constants"].items()},
         bound=(
             tuple(manifest["bound"]),
             {int(at): tensor(entry) for at, entry in manifest["weights"].items()},

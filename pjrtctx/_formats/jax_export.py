@@ -3,14 +3,16 @@
 import json
 from collections.abc import Iterator
 from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pjrtctx._errors import LoadError
+from pjrtctx._formats import stablehlo, torchax
 from pjrtctx._formats.flatbuffer import Table
-from pjrtctx._formats.model_file import MAX_LEAVES, Leaf, ModelFile
-from pjrtctx._runtime.source import Source
+from pjrtctx._formats.model_file import ModelFile, Request
+from pjrtctx._signature import MAX_LEAVES, Leaf
 from pjrtctx._tree import MAX_DEPTH, Tree
 
 NEWEST_CALLING_CONVENTION = 10
@@ -56,7 +58,7 @@ _DTYPES = (
 _KEY_WORDS = {27: 2, 28: 4, 29: 4}
 
 
-def recognizes(head: bytes) -> bool:
+def recognizes(path: Path, head: bytes) -> bool:
     """There is no magic number, but the root table and its list of fields come first."""
     root, fields_before = (int.from_bytes(head[:4], "little"), 0)
     if 8 <= root <= 128 and root % 4 == 0 and len(head) >= root + 4:
@@ -65,8 +67,8 @@ def recognizes(head: bytes) -> bool:
     return 4 + 2 * Exported.MODULE < size == fields_before < root
 
 
-def read(data: bytes) -> ModelFile:
-    exported = Table(data)
+def read(path: Path, request: Request) -> ModelFile:
+    exported = Table(path.read_bytes())
     if (version := exported.number(Exported.CALLING_CONVENTION, 2)) > NEWEST_CALLING_CONVENTION:
         raise LoadError(
             f"it has JAX's calling convention {version}, and pjrtctx knows those up to "
@@ -84,15 +86,17 @@ def read(data: bytes) -> ModelFile:
     schema = exported.number(Exported.SCHEMA_VERSION, 2)
     match arguments:
         case (tuple(args), dict(kwargs)):
-            return ModelFile(
+            file = stablehlo.wrapped(
+                exported.blob(Exported.MODULE),
+                exported.texts(Exported.PLATFORMS),
+                request,
                 format="jax.export",
                 producer=f"schema {schema}, calling convention {version}",
-                source=Source(exported.blob(Exported.MODULE)),
                 args=args,
                 kwargs=kwargs,
                 result=result,
-                platforms=tuple(exported.texts(Exported.PLATFORMS)),
             )
+            return torchax.refine(file)
     raise LoadError("it is damaged: its inputs are not positional and keyword arguments")
 
 

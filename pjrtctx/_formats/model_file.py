@@ -1,41 +1,52 @@
-"""What every format's reader returns."""
+"""What every format's reader is given, and what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from pjrtctx._dtypes import DType
+from pjrtctx._runtime.cache import Cache
 from pjrtctx._runtime.source import Source
-from pjrtctx._spec import Shape, Signature
+from pjrtctx._signature import Parameter
 from pjrtctx._tree import Tree
 from pjrtctx._weights.tensor import Checkpoint, Tensor
 
-MAX_LEAVES = 65_535  # jax.export numbers a program's inputs in 16 bits
 
-Describe = Callable[[Source], Signature]  # for the formats that leave it to the program
-
-
-@dataclass(frozen=True)
-class Leaf:
-    """An array in the exporter's signature."""
-
-    shape: Shape
-    dtype: DType
-    position: int | None  # among the program's inputs or outputs; None if the exporter dropped it
+class Request(NamedTuple):
+    target: str
+    cache: Cache
+    function: str | None = None  # the one that the user chose by name
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFile:
-    """A program, and the signature of the function it came from as trees of `Leaf`."""
+    """A program, and the signature of the function that it came from, as trees of `Leaf`."""
 
     format: str
+    producer: str | None = None
     source: Source
+    function: str = "main"
+    device_count: int = 1
+    platforms: tuple[str, ...] = ()  # those that it was made for, if it says
+
     args: tuple[Tree, ...]
     kwargs: Mapping[str, Tree] = field(default_factory=dict)
     result: Tree
-    names: tuple[str, ...] = ()  # of the first arguments, where the program has none
-    platforms: tuple[str, ...] = ()  # those it was made for, if it says
-    weights: Checkpoint | None = None  # its own, for when the user gives none
-    constants: Checkpoint | None = None  # always bound
-    bound: tuple[tuple[str, ...], Mapping[int, Tensor]] | None = None  # arguments, and their inputs
-    producer: str | None = None
+    names: tuple[str | None, ...] = ()  # of `args`, as far as they are known
     gathers_inputs: bool = False  # its last argument is `([*inputs],)`, which callers may spread
+
+    # Inputs that belong to no argument and are always bound, by their position in the program.
+    constants: Mapping[int, Tensor] = field(default_factory=dict)
+    weights: Checkpoint | None = None  # the file's own, for when the user gives none
+    bound: tuple[tuple[str, ...], Mapping[int, Tensor]] | None = None  # arguments, and their inputs
+    native: Mapping[str, bytes] = field(default_factory=dict)  # a bundle's, by `native_key`
+
+    def parameters(self) -> list[Parameter]:
+        """Returns the parameters. One without a name of its own is called `arg0` or the like."""
+        taken = Counter([*self.names, *self.kwargs])
+        positional = (
+            Parameter(name if name and taken[name] == 1 else f"arg{index}", tree, keyword=False)
+            for index, (name, tree) in enumerate(zip(self.names, self.args, strict=True))
+        )
+        keywords = (Parameter(name, tree, keyword=True) for name, tree in self.kwargs.items())
+        return [*positional, *keywords]

@@ -6,18 +6,23 @@ and `constants/` one for each tensor that tracing made.
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pjrtctx._compiler.spec import no_entry_point
 from pjrtctx._dtypes import ELEMENT_TYPES
 from pjrtctx._errors import LoadError
 from pjrtctx._files import inside, read_json, reading
 from pjrtctx._formats import stablehlo
-from pjrtctx._formats.model_file import Describe, Leaf, ModelFile
+from pjrtctx._formats.model_file import ModelFile, Request
+from pjrtctx._signature import Leaf
+from pjrtctx._spec import TensorSpec
 from pjrtctx._tree import MAX_DEPTH, Tree
+from pjrtctx._weights import matching
 from pjrtctx._weights.checkpoints import npy
 
 _DTYPES = {element.dtype.name: element.dtype for element in ELEMENT_TYPES} | {
@@ -26,14 +31,17 @@ _DTYPES = {element.dtype.name: element.dtype for element in ELEMENT_TYPES} | {
 }
 
 
-def recognizes(folder: Path) -> bool:
-    return any(folder.glob("functions/*.meta"))
+def recognizes(folder: Path, head: bytes) -> bool:
+    return folder.is_dir() and any(folder.glob("functions/*.meta"))
 
 
-def read(folder: Path, describe: Describe) -> ModelFile:
-    path = min(folder.glob("functions/*.meta"), key=lambda each: (each.stem != "forward", each))
+def read(folder: Path, request: Request) -> ModelFile:
+    functions = {each.stem: each for each in sorted(folder.glob("functions/*.meta"))}
+    name = request.function or (next(iter(functions)) if len(functions) == 1 else "forward")
+    if (path := functions.get(name)) is None:
+        raise LoadError(no_entry_point(functions, request.function))
     with reading(path.with_suffix(".bytecode")) as bytecode:
-        flat = stablehlo.read(bytecode.read_bytes(), describe)
+        flat = replace(stablehlo.read(bytecode, request._replace(function=None)), function=name)
     try:
         return _interpret(folder, read_json(path), flat)
     except LoadError:
@@ -48,7 +56,11 @@ def _interpret(folder: Path, meta: Any, flat: ModelFile) -> ModelFile:
         if location["type_"] == "parameter":
             state[location["name"]] = leaf
         elif location["type_"] == "constant":
-            constants[f"constants/{location['position']:d}"] = leaf
+            tensor = npy.describe_file(folder / f"constants/{location['position']:d}")
+            spec = TensorSpec("a constant", leaf.shape, leaf.dtype)
+            constants[leaf.position] = tensor = matching.typed_as(tensor, spec)
+            if not matching.fits(tensor, spec):
+                raise LoadError(f"its constant {location['position']} is not {spec}")
         else:
             inputs[location["position"]] = leaf
     for location, unused in meta["unused_inputs"]:
@@ -58,17 +70,17 @@ def _interpret(folder: Path, meta: Any, flat: ModelFile) -> ModelFile:
     ordered = [inputs[position] for position in range(len(inputs))]
     args, kwargs = _whole_tree(meta["input_pytree_spec"], ordered, (ordered, {}))
     outputs = list(flat.result) if isinstance(flat.result, tuple) else [flat.result]
-    hidden = {name: tree for name, tree in (("state", state), ("constants", constants)) if tree}
+    hidden = {"state": state} if state else {}
     stored = {name: partial(npy.describe_file, inside(folder / "data", name)) for name in state}
-    return ModelFile(
+    return replace(
+        flat,
         format="torch_xla",
-        source=flat.source,
         args=(*hidden.values(), *args),
         kwargs={**kwargs},
         result=_whole_tree(meta["output_pytree_spec"], outputs, flat.result),
         names=(*hidden, *(f"arg{index}" for index in range(len(args)))),
         weights=stored if stored and (folder / "data").exists() else None,
-        constants={name: partial(npy.describe_file, folder / name) for name in constants} or None,
+        constants=constants,
     )
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from pjrtctx._formats.model_file import Leaf, ModelFile
+from pjrtctx._formats.model_file import ModelFile
+from pjrtctx._signature import Leaf
 
 
 def refine(file: ModelFile) -> ModelFile:

@@ -1,182 +1,79 @@
-"""Hands float32 products and convolutions to our own CPU kernel, with the steps that follow them.
-
-Sums are taken in another order, which changes rounding.
-"""
-
-import math
-from enum import IntEnum
-from typing import NamedTuple
-
-import numpy as np
+"""Hands matmuls to the kernel in matmul.h."""
 
 from pjrtctx._compiler.ir import arrays, matmuls, mlir
-from pjrtctx._compiler.ir.arrays import listed
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
+from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
-from pjrtctx._compiler.optimize import channels_last
-from pjrtctx._compiler.optimize.hoist import required
-from pjrtctx._compiler.sites import PRODUCT_HANDLER
+from pjrtctx._kernels import call, packing
+from pjrtctx._kernels.expressions import Fields
+from pjrtctx._kernels.packing import FLOATS, Weight
 
-LEAST_WORK = 4096  # multiplications; XLA fuses smaller products with their neighbours
-CACHED_ELEMENTS = 2**17  # a matrix that stays in the cache needs no rearranging
-FEW_ROWS = 4  # for more, XLA's rearranging of a larger one pays for itself
-LEAST_COLUMN = 64  # a shorter inner product is mostly its final sum
-
-
-class Layout(IntEnum):
-    PANELS, BY_ROW, BY_COLUMN = range(3)
+LEAST_WORK = 4096  # multiplications; XLA fuses smaller matmuls with their neighbours
+LEAST_COLUMNS = 8  # with fewer, most of a tile is wasted
+FEW_ROWS, LONG_COLUMN = 4, 64  # but a few long inner products use no tile
 
 
-class Geometry(NamedTuple):
-    """product.h explains these."""
-
-    layout: int
-    batch: int
-    m: int
-    n: int
-    run: int
-    has_bias: int = 0
-    has_residual: int = 0
-    relu: int = 0
-    height: int = 1
-    width: int = 1
-    image_stride: int = 0
-    y_stride: int = 0
-    x_stride: int = 0
-    taps_y: int = 1
-    taps_x: int = 1
-    tap_y_stride: int = 0
-    tap_x_stride: int = 0
-    lines: int = 0
-    line_size: int = 0
-    padded_line_size: int = 0
-    padding_before: int = 0
-
-
-def apply(main: Operation, constants: ConstantAnalysis, width: int) -> None:
-    """`width` is the number of columns in a panel, which depends on the processor."""
-    replaceable = set(matmuls.replaceable(main, constants))
-    for op in [*matmuls.products(main, constants), *mlir.walk(main, "stablehlo.convolution")]:
-        values = [*op.operands, op.result]
-        if op.result in constants or not all(
-            arrays.has_type(v, "f32") and arrays.nbytes(v) for v in values
-        ):
-            continue
-        with ir.InsertionPoint(op):
-            if op.name == "stablehlo.convolution":
-                planned = _convolution(op, constants, width)
-            else:
-                packs = op in replaceable and not constants.is_shared(op.operands[1])
-                planned = _product(op, op.operands[1] in constants, packs, width)
-        if planned is not None:
-            _call(op.result, *planned, constants)
-
-
-Plan = tuple[Geometry, Value, Value]
-
-
-def _product(op: Operation, is_weight: bool, packs: bool, width: int) -> Plan | None:
+def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
+    if not matmuls.is_ordinary(op, constants):
+        return
     left, right = matmuls.sides(op)
-    batch, m = left.size(left.batch), left.size(left.free)
-    n, k = right.size(right.free), right.size(right.contracted)
-    if batch * m * n * k < LEAST_WORK:
-        return None
-    if not is_weight and n * k > CACHED_ELEMENTS and m > FEW_ROWS:
-        return None
-    if packs and batch == 1 and _pads_little(n, width):
-        matrix = right.arranged(right.batch, right.contracted, right.free)
-        layout, b = Layout.PANELS, _panels(matrix, k, n, width)
-    elif k >= LEAST_COLUMN and right.lies_as(right.batch, right.free, right.contracted):
-        layout, b = Layout.BY_COLUMN, right.value
-    elif n >= width and (n * k <= CACHED_ELEMENTS or m <= FEW_ROWS):
-        layout, b = Layout.BY_ROW, right.arranged(right.batch, right.contracted, right.free)
-    else:
-        return None
-    a = left.arranged(left.batch, left.free, left.contracted)
-    return Geometry(layout, batch, m, n, k, image_stride=k), a, b
+    items, m, k = (left.size(axes) for axes in left[1:])
+    n = right.size(right.free)
+    if items * m * n * k < LEAST_WORK or (n < LEAST_COLUMNS and (m > FEW_ROWS or k < LONG_COLUMN)):
+        return
+    with ir.InsertionPoint(op):
+        weight, result = packing.find(right, constants), op.result
+        if is_integer(op, weight):
+            a = arrays.reshape(left.arranged(*left[1:]), [items * m, k])
+            a, k_in_words = in_pairs(a), (k + 1) // 2
+            fields, operands = packing.in_pairs(weight, run=k)
+        elif is_float(op):
+            a, k_in_words = arrays.cast(left.arranged(*left[1:]), "f32"), k
+            if not weight.is_packable and weight.scale and packing.has_column_scales(weight):
+                weight = _scale_afterwards(op, weight)
+            fields, operands = right_side(weight, right)
+        else:
+            return
+    fields |= {"m": m, "n": n, "k": k_in_words, "columns": n, "image_stride": k_in_words}
+    fields |= {"items": items, "a_item_stride": m * k_in_words, "item_rows": m}
+    fields |= {"height": 1, "width": 1, "taps_y": 1, "taps_x": 1}
+    call.replace(result, "matmul", fields, [a, *operands])
 
 
-def _convolution(op: Operation, constants: ConstantAnalysis, width: int) -> Plan | None:
-    image, kernel = op.operands
-    spatial = image.type.rank - 2
-    groups = (op.attributes[f"{kind}_group_count"].value for kind in ("feature", "batch"))
-    padding = listed(op, "padding", [0, 0] * spatial)
-    if (
-        spatial not in (1, 2)
-        or op.attributes["dimension_numbers"] != channels_last.dimension_numbers(spatial + 2)
-        or not constants.is_storable(kernel)
-        or max(*groups, *listed(op, "lhs_dilation")) > 1
-        or any(listed(op, "window_reversal"))
-        or min(padding) < 0
-    ):
-        return None
-
-    def both(values: list[int]) -> list[int]:
-        return [1] * (2 - len(values)) + values
-
-    (count, *_, channels), n = image.type.shape, kernel.type.shape[-1]
-    (lines, columns), (height, out_width) = (both(v.type.shape[1:-1]) for v in (image, op.result))
-    taps_y, taps_x = both(kernel.type.shape[:-2])
-    stride_y, stride_x = both(listed(op, "window_strides"))
-    dilation_y, dilation_x = both(listed(op, "rhs_dilation"))
-    top, bottom, before, after = [0, 0] * (2 - spatial) + padding
-    line = (before + columns + after) * channels
-    merged = taps_x if dilation_x == 1 else 1  # taps that lie side by side are one run
-    geometry = Geometry(
-        *(Layout.PANELS, 1, count * height * out_width, n, merged * channels),
-        height=height,
-        width=out_width,
-        image_stride=(top + lines + bottom) * line,
-        y_stride=stride_y * line,
-        x_stride=stride_x * channels,
-        taps_y=taps_y,
-        taps_x=taps_x // merged,
-        tap_y_stride=dilation_y * line,
-        tap_x_stride=dilation_x * channels,
-        lines=lines * any(padding),
-        line_size=columns * channels,
-        padded_line_size=line,
-        padding_before=top * line + before * channels,
-    )
-    return geometry, image, _panels(kernel, taps_y * taps_x * channels, n, width)
+def is_float(op: Operation) -> bool:
+    return all(arrays.has_type(value, *FLOATS) for value in (*op.operands, op.result))
 
 
-def _pads_little(n: int, width: int) -> bool:
-    return -n % width <= n // 4
+def is_integer(op: Operation, weight: Weight) -> bool:
+    """Returns whether `op` multiplies bytes, less their zero points, and sums in 32 bits."""
+    left = arrays.untransposed(op.operands[0])[0]
+    difference = mlir.producer(left, "stablehlo.subtract")
+    parts = difference.operands if difference else [left]
+    is_exact = arrays.has_type(op.result, "i32") and all(map(packing.is_byte, parts))
+    return is_exact and packing.is_for_pairs(weight)
 
 
-def _panels(matrix: Value, k: int, n: int, width: int) -> Value:
-    count = math.ceil(n / width)
-    padded = arrays.pad_last(arrays.reshape(matrix, [k, n]), count * width)
-    return required(arrays.transpose(arrays.reshape(padded, [k, count, width]), [1, 0, 2]))
+def in_pairs(a: Value) -> Value:
+    return arrays.pad_to_multiple(arrays.cast(a, "i16"), a.type.rank - 1, 2)
 
 
-def _call(
-    result: Value, geometry: Geometry, a: Value, b: Value, constants: ConstantAnalysis
-) -> None:
-    operands, types = [a, b], [result.type]
-    has_columns = result.type.shape[-1:] == [geometry.n]
-    if has_columns and (step := mlir.sole_use(result, "stablehlo.add")) and step[1] in constants:
-        with ir.InsertionPoint(step[0]):
-            bias = arrays.channel_vector(step[1])
-        if bias is not None:
-            result, operands = step[0].result, [*operands, bias]
-            geometry = geometry._replace(has_bias=1)
-    # XLA would have to write out a broadcast, which it otherwise fuses.
-    if (step := mlir.sole_use(result, "stablehlo.add")) and not mlir.producer(
-        step[1], "stablehlo.broadcast_in_dim"
-    ):
-        result, operands = step[0].result, [*operands, step[1]]
-        geometry = geometry._replace(has_residual=1)
-    if (step := mlir.sole_use(result, "stablehlo.maximum")) and arrays.splat(step[1]) == 0:
-        result, geometry = step[0].result, geometry._replace(relu=1)
-    if geometry.lines:
-        images = geometry.m // (geometry.height * geometry.width)
-        types.append(arrays.shaped(result, [images * geometry.image_stride]))
+def right_side(weight: Weight, as_written: Side) -> tuple[Fields, list[Value]]:
+    """Packs a weight if that costs no memory. Anything else is read where it lies."""
+    is_plain = packing.is_plain(weight)
+    if is_plain and not packing.pads_little(weight.side.size(weight.side.free)):
+        return packing.in_place(weight)
+    if weight.is_packable and (is_plain or not weight.side.batch):
+        return packing.packed(weight)
+    return packing.in_place(weight if is_plain else Weight(as_written))
 
-    last = mlir.producer(result)
-    with ir.InsertionPoint(last):
-        numbers = ir.DenseElementsAttr.get(np.array(geometry, np.int64))
-        described = mlir.create("stablehlo.constant", [], [numbers.type], value=numbers).result
-        call = mlir.ffi_call(PRODUCT_HANDLER, [described, *operands], types)
-    result.replace_all_uses_with(call.results[0])
+
+def _scale_afterwards(op: Operation, weight: Weight) -> Weight:
+    side, shape = weight.side, op.result.type.shape
+    scales = arrays.unbroadcast(weight.scale, [*side.batch, *side.free])
+    scales = side._replace(value=scales).arranged(side.batch, side.contracted, side.free)
+    places = [*range(len(side.batch)), *range(len(shape) - len(side.free), len(shape))]
+    scales = arrays.reshape(scales, [shape[axis] for axis in places])
+    scales = mlir.convert(arrays.broadcast(scales, places, shape), op.result.type)
+    with mlir.rewriting(op.result) as redirect:
+        redirect(mlir.elementwise("multiply", op.result, scales))
+    return weight._replace(scale=None)

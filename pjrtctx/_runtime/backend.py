@@ -10,8 +10,8 @@ from pjrtctx import _records as records
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device, DeviceInfo
 from pjrtctx._drivers.interface import Client, Driver
-from pjrtctx._errors import ArgumentError
-from pjrtctx._options import CreateOptions
+from pjrtctx._errors import ArgumentError, CompileError
+from pjrtctx._options import CompileOptions, CreateOptions, XlaOverride
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._runtime.registry import registry
@@ -82,6 +82,28 @@ class Backend:
         if len(set(chosen)) < len(chosen) or not any(device.is_local for device in chosen):
             raise ArgumentError("devices must all differ, and one must be this process's own")
         return chosen
+
+    def devices_for(self, count: int, chosen: tuple[Device, ...] = ()) -> tuple[Device, ...]:
+        """Returns the devices for a program that needs `count`: the chosen ones, or the first."""
+        available = self.devices if count == 1 else self.all_devices
+        if chosen and len(chosen) != count:
+            raise ArgumentError(f"the program needs {count} devices, and {len(chosen)} are chosen")
+        if count > len(available):
+            raise CompileError(
+                f"the program needs {count} devices, and {self.target.name} has "
+                f"{len(available)}. A CPU can present them: open it with "
+                f"ctx.platform('cpu', CreateOptions(cpu_device_count={count}))"
+            )
+        chosen = chosen or available[:count]
+        if not any(device.is_local for device in chosen):
+            raise ArgumentError(f"the first {count} devices are other processes'; pass devices=")
+        return chosen
+
+    def xla_overrides(self, options: CompileOptions) -> dict[str, XlaOverride]:
+        """Returns XLA's options for a compile. The user's flags win over the target's defaults."""
+        defaults = self.target.compile_overrides(options)
+        kept = {name: value for name, value in defaults.items() if f"--{name}" not in self.flags}
+        return {**kept, **options.xla}
 
     def put(self, value: Any, device: Device, what: str) -> Buffer:
         return self.client.upload(arguments.host_array(value, what), device)

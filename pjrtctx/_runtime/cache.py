@@ -104,9 +104,13 @@ def digest(*pieces: bytes) -> bytes:
     return running.digest()
 
 
+def own_files() -> list[Path]:
+    return sorted(Path(__file__).parent.parent.rglob("*.py"))
+
+
 @cache
 def _own_identity() -> str:
-    files = [*sorted(Path(__file__).parent.parent.rglob("*.py")), *installed("jaxlib/version.py")]
+    files = [*own_files(), *installed("jaxlib/version.py")]
     return digest(*(file_identity(file).encode() for file in files)).hex()
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from pjrtctx._compiler.spec import ProgramInfo
 from pjrtctx._drivers.buffer import Buffer
@@ -21,6 +21,12 @@ T = TypeVar("T")
 Launch = Callable[[tuple[Any, ...]], T | None]
 
 
+class Holder(Protocol):
+    """An entry of the weight store, which stays there while an executable holds it."""
+
+    buffer: Buffer
+
+
 class Executable:
     """A program with static shapes and flat arguments, compiled for certain devices."""
 
@@ -36,7 +42,7 @@ class Executable:
         info: ProgramInfo,
         devices: tuple[Device, ...],
         placements: Sequence[Placement],
-        weights: Sequence[tuple[TensorSpec, Buffer]],
+        weights: Sequence[tuple[TensorSpec, Holder]],
         callbacks: Callbacks,
     ) -> None:
         self.inputs, self.outputs, self._donated, *_ = info.signature
@@ -51,7 +57,10 @@ class Executable:
         ] or arrays
         count = len(passed) + len(weights)
         signature = Signature(tuple(arrays[:count]), tuple(arrays[count:]), self._donated)
-        bound = {at: [s.buffer for s in b.shards] for at, (_, b) in enumerate(weights, len(passed))}
+        bound = {
+            at: [s.buffer for s in e.buffer.shards]
+            for at, (_, e) in enumerate(weights, len(passed))
+        }
         launcher = program.launcher(signature, bound)
         if len(devices) > 1:
             launcher = ShardedLauncher(launcher, placements[: len(passed)], placements[count:])
@@ -92,7 +101,7 @@ class Executable:
         if results is not None:
             return results
         for spec, weight in self._weights:
-            arguments.check_buffer(weight, f"the weight {spec.name!r}", self.device)
+            arguments.check_buffer(weight.buffer, f"the weight {spec.name!r}", self.device)
         raise ArgumentError("another thread deleted or donated an argument during the call")
 
     def _convert(self, args: tuple[Any, ...]) -> tuple[Buffer | Array, ...]:

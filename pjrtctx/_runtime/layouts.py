@@ -37,7 +37,7 @@ def placements(info: ProgramInfo, devices: Sequence[Device]) -> list[Placement]:
 def _arrays(info: ProgramInfo) -> list[TensorSpec]:
     """The whole arrays of the program's inputs, and then of its outputs."""
     signature = info.signature
-    added = [*[RUN_NUMBER] * bool(info.sites), *(slot.spec for slot in info.preparation.slots)]
+    added = [*[RUN_NUMBER] * bool(info.sites), *info.plan.input_specs()]
     if signature.replicated:
         added = [spec._replace(shape=(signature.device_count, *spec.shape)) for spec in added]
     return [*signature.inputs, *added, *signature.outputs]

@@ -1,4 +1,4 @@
-"""Compiled programs as bytes: a line of JSON, then each program's native code."""
+"""A compiled model, and its form as bytes: a line of JSON, then native code, then constants."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,8 +9,15 @@ from typing import NamedTuple
 
 from pjrtctx import _records as records
 from pjrtctx._compiler.spec import ProgramInfo
-from pjrtctx._runtime.cache import digest
-from pjrtctx._runtime.preparation import Compiled
+from pjrtctx._drivers.interface import Program
+from pjrtctx._runtime.cache import digest, own_files
+
+
+class Compiled(NamedTuple):
+    info: ProgramInfo
+    programs: Sequence[Program]  # the model's, then those of its weight plan
+    digests: tuple[str, ...]  # of each program's code and options
+    constants: Sequence[bytes | memoryview]
 
 
 class _Header(NamedTuple):
@@ -19,18 +26,19 @@ class _Header(NamedTuple):
     sizes: tuple[int, ...]
 
 
-def pack(info: ProgramInfo, programs: Sequence[Compiled]) -> list[bytes]:
-    codes = [each.program.serialize() for each in programs]
-    header = _Header(info, tuple(each.digest for each in programs), tuple(map(len, codes)))
-    return [records.encode(header).encode(), b"\n", *codes]
+def pack(compiled: Compiled) -> list[bytes]:
+    pieces = [*(each.serialize() for each in compiled.programs), *map(bytes, compiled.constants)]
+    header = _Header(compiled.info, compiled.digests, tuple(map(len, pieces)))
+    return [records.encode(header).encode(), b"\n", *pieces]
 
 
-def unpack(packed: bytes) -> tuple[ProgramInfo, list[tuple[str, bytes]]]:
-    """The info, and each program's digest and code."""
+def unpack(packed: bytes) -> tuple[Compiled, list[bytes]]:
+    """Returns the model without its programs, and the native code of each of them."""
     start = packed.index(b"\n") + 1
     info, digests, sizes = records.decode(_Header, packed[:start])
-    codes = (packed[a:b] for a, b in pairwise(accumulate(sizes, initial=start)))
-    return info, list(zip(digests, codes, strict=True))
+    pieces = [memoryview(packed)[a:b] for a, b in pairwise(accumulate(sizes, initial=start))]
+    codes, constants = pieces[: len(digests)], pieces[len(digests) :]
+    return Compiled(info, (), digests, constants), list(map(bytes, codes))
 
 
 def build_of(library: Path) -> str:
@@ -42,6 +50,5 @@ def build_of(library: Path) -> str:
 
 @cache
 def own_build() -> str:
-    """Native code calls our handlers, and its header is ours to change."""
-    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
-    return digest(*(file.read_bytes() for file in files)).hex()
+    """Identifies our own code, since native code calls our handlers and has a header of ours."""
+    return digest(*(file.read_bytes() for file in own_files())).hex()

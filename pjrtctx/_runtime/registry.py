@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-from pjrtctx._compiler.sites import HOST_HANDLER, PRODUCT_HANDLER
-from pjrtctx._drivers.handlers import address_of, forwarding_handler, product_kernel
+from pjrtctx._compiler.sites import HOST_HANDLER
+from pjrtctx._drivers.handlers import address_of, forwarding_handler
 from pjrtctx._drivers.interface import Driver
 from pjrtctx._errors import ArgumentError, CompileError, PlatformUnavailable
+from pjrtctx._kernels.native import HANDLERS
 from pjrtctx._runtime.callbacks import host_handler
 from pjrtctx._targets import jaxlib_kernels
 from pjrtctx._targets.target import Target
 
-Probe = Callable[[str], bool]  # whether a call of this name compiles
+HasHandler = Callable[[str], bool]  # whether a call of this name compiles
 
 
 class Registry:
@@ -47,18 +48,18 @@ class Registry:
             )
         return self._platform
 
-    def register(self, name: str, handler: Any, probe: Probe) -> None:
+    def register(self, name: str, handler: Any, has_handler: HasHandler) -> None:
         if not isinstance(name, str) or not name.isprintable() or not name or name[0] == "$":
             raise ArgumentError(f"{name!r} cannot be the name of an FFI handler")
         address, platform = address_of(handler), self.require_support(f"register {name!r}")
         with self._lock:
             if self._accepted.get(name) == address:
                 return
-            if self._has(name, probe):
+            if self._has(name, has_handler):
                 raise ArgumentError(f"{name!r} has another handler, which XLA keeps for good")
             self._kept.append(handler)
             self._driver.register_ffi(name, address, platform)
-            if not probe(name):
+            if not has_handler(name):
                 raise CompileError(
                     f"the plugin dropped the handler {name!r}. It does so when a handler was built "
                     "with FFI headers that are newer or older than it knows. On a CPU, "
@@ -66,30 +67,32 @@ class Registry:
                 )
             self._accepted[name] = address
 
-    def unresolved(self, calls: Mapping[str, bool], target: Target, probe: Probe) -> list[str]:
+    def unresolved(
+        self, calls: Mapping[str, bool], target: Target, has_handler: HasHandler
+    ) -> list[str]:
         """The custom calls that have no handler. `calls` says which follow XLA FFI."""
         if self._refusal is not None:
             return []  # such a plugin has calls of its own, and only it knows them
         with self._lock:
             for name in calls.keys() - self._accepted.keys():
-                self._supply_kernel(name, target, probe)
-            return [n for n, typed in calls.items() if not typed or not self._has(n, probe)]
+                self._supply_kernel(name, target, has_handler)
+            return [n for n, typed in calls.items() if not typed or not self._has(n, has_handler)]
 
-    def _supply_kernel(self, name: str, target: Target, probe: Probe) -> None:
-        if name == PRODUCT_HANDLER and (own := product_kernel()):
-            # Every plugin takes the FFI version that a forwarding handler reports, and a probe
+    def _supply_kernel(self, name: str, target: Target, has_handler: HasHandler) -> None:
+        if name in HANDLERS:
+            # Every plugin takes the FFI version that a forwarding handler reports, and checking
             # would add a compile to each warm start.
-            address = forwarding_handler(own[0])
+            address = forwarding_handler(HANDLERS[name])
             self._driver.register_ffi(name, address, self.require_support(f"supply {name}"))
             self._accepted[name] = address
         elif kernel := jaxlib_kernels.find(name, target.kernel_modules()):
             address = address_of(kernel)
             self._driver.register_kernel(name, address, self.require_support(f"supply {name}"))
-            if probe(name):
+            if has_handler(name):
                 self._accepted[name] = address
 
-    def _has(self, name: str, probe: Probe) -> bool:
-        if name not in self._accepted and probe(name):
+    def _has(self, name: str, has_handler: HasHandler) -> bool:
+        if name not in self._accepted and has_handler(name):
             self._accepted[name] = None
         return name in self._accepted
 

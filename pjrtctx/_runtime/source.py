@@ -1,50 +1,75 @@
-"""A program as the user gave it, and what can be learnt of it without a device."""
+"""`Source`: a program in any format, and the implementation for one that is already StableHLO."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from pjrtctx import _records as records
-from pjrtctx._compiler.spec import Survey
+from pjrtctx._compiler.spec import CompileSpec, Lowered, Survey
 from pjrtctx._runtime.cache import Cache, digest
 from pjrtctx._spec import Signature
 
 T = TypeVar("T")
 
 
+class Source(Protocol):
+    @property
+    def digest(self) -> str:
+        """Differs between any two sources that lower differently."""
+
+    def lower(self, spec: CompileSpec) -> Lowered:
+        """Returns StableHLO. It runs only on a cache miss, so it may import what is slow."""
+
+    def survey(self) -> Survey:
+        """Describes the program without compiling it."""
+
+    def portable(self) -> bytes:
+        """Returns the program as a bundle stores it."""
+
+
 @dataclass(frozen=True)
-class Source:
-    code: str | bytes  # StableHLO text or bytecode
-    native: Mapping[str, bytes] = field(default_factory=dict)  # from a bundle, by `native_key`
+class StableHloSource:
+    code: str | bytes  # text or bytecode
+    cache: Cache  # which remembers what parsing has found, so that a warm start needs no jaxlib
+    function: str | None = None
+    platform_index: int | None = None
 
     @cached_property
     def digest(self) -> str:
-        if isinstance(self.code, str):
-            return digest(b"text", self.code.encode(errors="surrogatepass")).hex()
-        return digest(b"bytes", self.code).hex()
+        code = self.code.encode(errors="surrogatepass") if isinstance(self.code, str) else self.code
+        choices = repr([type(self.code).__name__, self.function, self.platform_index])
+        return digest(choices.encode(), code).hex()
+
+    def lower(self, spec: CompileSpec) -> Lowered:
+        return self._screened._replace(shapes=spec.shapes)
+
+    def signature(self) -> Signature:
+        return self._remembered("signature", Signature)
+
+    def survey(self) -> Survey:
+        return self._remembered("contents", Survey)
+
+    def portable(self) -> bytes:
+        program = self._screened
+        from pjrtctx._compiler import survey
+
+        return survey.portable(program)
 
     @cached_property
-    def screened(self) -> str | bytes:
+    def _screened(self) -> Lowered:
         """The code, once it is known not to crash jaxlib's reader."""
         if isinstance(self.code, bytes):
             from pjrtctx._compiler.screen import screen
 
             screen(self.code)
-        return self.code
+        return Lowered(self.code, self.function, self.platform_index)
 
-    def signature(self, cache: Cache, platform_index: int | None) -> Signature:
-        return self._survey(cache, platform_index, "signature", Signature)
-
-    def contents(self, cache: Cache, platform_index: int | None) -> Survey:
-        return self._survey(cache, platform_index, "contents", Survey)
-
-    def _survey(self, cache: Cache, platform_index: int | None, what: str, kind: type[T]) -> T:
+    def _remembered(self, question: str, kind: type[T]) -> T:
         def work_out() -> bytes:
-            code = self.screened
+            program = self._screened
             from pjrtctx._compiler import survey
 
-            return records.encode(getattr(survey, what)(code, platform_index)).encode()
+            return records.encode(getattr(survey, question)(program)).encode()
 
-        key = Cache.key(what, {"program": self.digest, "index": str(platform_index)})
-        return records.decode(kind, cache.remember(key, work_out))
+        key = Cache.key(question, {"program": self.digest})
+        return records.decode(kind, self.cache.remember(key, work_out))

@@ -25,7 +25,7 @@ class Cpu(Target):
     has_hardware_check = True
     wheel_files = ("xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so",)
     ffi_platform = "Host"
-    passes = ("hoist", "convolutions", "kernels", "matrices")
+    passes = ("hoist", "constants", "convolutions", "kernels", "matrices")
 
     def find_hardware(self) -> Hardware:
         cores = usable_cores(self.root)

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,9 @@ from pjrtctx._context import child
 from pjrtctx._context.context import Context
 from pjrtctx._drivers.device import Device
 from pjrtctx._environment import default_variables
-from pjrtctx._model import blueprint, reading, symbols
+from pjrtctx._formats.model_file import Request
+from pjrtctx._model import symbols
+from pjrtctx._model.binding import Binding
 from pjrtctx._options import CompileOptions, CreateOptions
 from pjrtctx._progress import progress
 from pjrtctx._runtime import native_code
@@ -21,6 +22,7 @@ from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._runtime.compiler import Compiler
 from pjrtctx._runtime.executable import summary
+from pjrtctx._runtime.linker import Linker
 from pjrtctx._targets.target import FLOAT32, Target
 
 PathLike = str | os.PathLike[str]
@@ -36,10 +38,31 @@ def compile_for(
     embed_weights: bool = False,
     dims: Mapping[str, int] | None = None,
     optimize: bool = True,
+    function: str | None = None,
 ) -> dict[str, Any]:
-    """Writes a bundle for such as "cuda:h100" or "tpu:v5e:2x2", and says whether it would fit.
+    """Writes a bundle with native code for a device that this machine need not have.
 
-    The plugin is loaded in a child process only.
+    The vendor's plugin must be installed. It is loaded in a child process only.
+
+    Args:
+        ctx: The Context that says where the plugins are.
+        device: The device, such as "cuda:h100" or "tpu:v5e:2x2".
+        path: The model, as for `Platform.load`.
+        output: The bundle to write.
+        weights: The file of weights that the model will be loaded with.
+        embed_weights: Whether to store those weights in the bundle.
+        dims: A size for each symbolic dimension.
+        optimize: Whether to run pjrtctx's own optimisations.
+        function: The function to compile, from a file that has several.
+
+    Returns:
+        A report. Its `fits` says whether the program fits the device's memory, or is None if that
+        is unknown, and its `output` is None if the compiler itself ran out of that memory.
+
+    Raises:
+        PlatformUnavailable: The plugin is not installed.
+        LoadError: The model or the weights cannot be read.
+        CompileError: The plugin cannot compile the model.
     """
     target, _, name = device.partition(":")
     candidate = ctx._candidate(target)
@@ -59,6 +82,7 @@ def compile_for(
             embed=embed_weights,
             dims=dims or {},
             optimize=optimize,
+            function=function,
         )
     if outcome.answer is None:
         raise errors.CompileError(outcome.explain(outcome.ending))
@@ -107,25 +131,25 @@ def _compile(
     embed: bool,
     dims: dict[str, int],
     optimize: bool,
+    function: str | None,
 ) -> dict[str, Any]:
-    read = reading.read(Path(path), weights, (), target.name, Cache(False))
+    binding = Binding(Path(path), Request(target.name, Cache(False), function), weights)
     with files.reading(Path(path)):
-        read.require(target.name)
-    backend, source = _open(target, plugin, name), read.file.source
-    compiler = Compiler(backend, options=CompileOptions(optimize=optimize))
-    calls = source.contents(backend.cache, read.recipe.platform_index).calls
-    compiler = replace(compiler, callbacks=dict.fromkeys(compiler.unresolved(calls), print))
-    recipe = compiler.complete(read.recipe_for(symbols.resolve(read.passed, dims)))
+        binding.require(target.name)
+    backend, source = _open(target, plugin, name), binding.file.source
+    callbacks = dict.fromkeys(Linker(backend).unresolved(source.survey().calls), print)
+    compiler = Compiler(backend, options=CompileOptions(optimize=optimize), callbacks=callbacks)
+    spec = binding.spec(compiler, tuple(symbols.resolve(tuple(binding.passed.values()), dims)))
     memory = backend.devices[0].memory
     try:
-        traits, programs = compiler.obtain(source, recipe)
+        compiled = compiler.compile(source, spec)
     except errors.CompileError as error:
         if error.code != "RESOURCE_EXHAUSTED":
             raise
         return {"output": None, "fits": False, "device_bytes": memory, "reason": str(error)[:500]}
-    compiled = {compiler.native_key(source, recipe): b"".join(native_code.pack(traits, programs))}
-    blueprint.save(read, Path(output), embed, compiled)
-    figures = summary(programs[0].program)
+    key = compiler.native_key(spec, binding.file.device_count)
+    binding.save(Path(output), embed, {key: b"".join(native_code.pack(compiled))})
+    figures = summary(compiled.programs[0])
     needed = sum(figures.get(f"{part}_size_in_bytes", 0) for part in ("argument", "output", "temp"))
     needed -= figures.get("alias_size_in_bytes", 0)
     return {

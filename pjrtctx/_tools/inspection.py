@@ -8,44 +8,65 @@ from typing import Any
 from pjrtctx._compiler.spec import Survey
 from pjrtctx._errors import Error
 from pjrtctx._files import as_path
-from pjrtctx._model import parameters, reading
+from pjrtctx._formats.model_file import Request
+from pjrtctx._model.binding import Binding
 from pjrtctx._platform import Platform
-from pjrtctx._runtime.compiler import Compiler
+from pjrtctx._runtime.linker import Linker
+from pjrtctx._signature import named_leaves
 from pjrtctx._spec import TensorSpec
 from pjrtctx._tree import dotted, leaves
-from pjrtctx._weights.upload import Uploader
+from pjrtctx._weights.upload import check_room
 
 
 def inspect(
-    platform: Platform, path: str | os.PathLike[str], *, weights: Any = None
+    platform: Platform,
+    path: str | os.PathLike[str],
+    *,
+    weights: Any = None,
+    function: str | None = None,
 ) -> dict[str, Any]:
-    """Compiles and uploads nothing. `taps` are the unresolved custom calls that return nothing."""
+    """Describes a model's file, and says whether it can run. Nothing is compiled or uploaded.
+
+    Args:
+        platform: The platform that would run it.
+        path: The model, as for `Platform.load`.
+        weights: The weights that it would be loaded with.
+        function: The function to describe, from a file that has several.
+
+    Returns:
+        A report that can be written as JSON. It has the `format`, `inputs`, `outputs`, `weights`
+        and `operations`, and `can_run` with a list of `obstacles`. `taps` are the custom calls that
+        have no handler and return nothing.
+
+    Raises:
+        LoadError: The file cannot be read, or the weights do not fit it.
+    """
     backend = platform._backend
-    read = reading.read(as_path(path, "the model"), weights, (), platform.target, backend.cache)
-    file = read.file
-    survey = file.source.contents(backend.cache, read.recipe.platform_index)
-    holders = read.likely_weights
+    request = Request(platform.target, backend.cache, function)
+    binding = Binding(as_path(path, "the model"), request, weights)
+    file, holders = binding.file, binding.likely_weights()
+    survey = file.source.survey()
     needed = [
         TensorSpec(dotted(*at) or each.name, leaf.shape, leaf.dtype)
         for each in holders
         for at, leaf in leaves(each.tree)
     ]
-    unresolved = Compiler(backend).unresolved(survey.calls)
-    obstacles = list(_obstacles(platform, read, survey, unresolved))
+    unresolved = Linker(backend).unresolved(survey.calls)
+    obstacles = list(_obstacles(platform, binding, survey, unresolved))
     return {
         "format": file.format,
         "producer": file.producer,
         "stablehlo_version": survey.stablehlo_version,
         "platforms": list(file.platforms),
-        "inputs": _specs(s for p in read.parameters if p not in holders for s, _ in p.leaves()),
-        "outputs": _specs(spec for spec, _ in parameters.named_leaves("result", file.result)),
+        "inputs": _specs(s for p in binding.parameters if p not in holders for s, _ in p.leaves()),
+        "outputs": _specs(spec for spec, _ in named_leaves("result", file.result)),
         "weights": _specs(needed),
         "weights_bytes": sum(
             math.prod(n for n in s.shape if isinstance(n, int)) * s.dtype.itemsize for s in needed
         ),
-        "weights_found": len(read.free) < len(read.parameters),
-        "device_count": read.device_count,
-        "executables": len(file.source.native),
+        "weights_found": len(binding.free) < len(binding.parameters),
+        "device_count": file.device_count,
+        "executables": len(file.native),
         "custom_calls": list(survey.calls),
         "taps": [name for name in unresolved if name in survey.taps],
         "operations": dict(sorted(survey.operations.items(), key=lambda item: -item[1])),
@@ -56,15 +77,16 @@ def inspect(
 
 
 def _obstacles(
-    platform: Platform, read: reading.Reading, survey: Survey, unresolved: list[str]
+    platform: Platform, binding: Binding, survey: Survey, unresolved: list[str]
 ) -> Iterator[str]:
     backend = platform._backend
     try:
-        read.require(platform.target)
+        binding.require(platform.target)
         for name in unresolved:
             if name not in survey.taps:
                 yield f"{name!r} needs a callback or a handler"
-        Uploader(backend, read.tensors, Compiler(backend).devices(read.device_count))  # or refuses
+        tensors = {at: weight.tensor for at, weight in binding.weights.items()}
+        check_room(backend, tensors, backend.devices_for(binding.file.device_count))
     except Error as error:
         yield str(error)
 

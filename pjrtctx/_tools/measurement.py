@@ -38,7 +38,7 @@ def benchmark(
             model = load()
         args, kwargs = call_with(model, inputs(model))
         with phase("specialize"):
-            model._prepare(args, kwargs)
+            model._select(tuple(args), kwargs)
         with phase("first call"):
             model.run(*args, **kwargs)
         seconds = np.array(list(_time_calls(lambda: model.run(*args, **kwargs), calls)))

@@ -12,10 +12,11 @@ from numpy.lib import format as npy_format
 from pjrtctx._dtypes import BY_DTYPE, Array
 from pjrtctx._errors import ArgumentError
 from pjrtctx._files import as_path, read_head, reading, writing
-from pjrtctx._model import parameters, symbols
+from pjrtctx._model import symbols
 from pjrtctx._model.model import Model
 from pjrtctx._runtime import arguments
 from pjrtctx._spec import TensorSpec
+from pjrtctx._tree import leaves
 from pjrtctx._weights.checkpoints import npy, open_checkpoint
 from pjrtctx._weights.matching import typed_as
 
@@ -112,10 +113,11 @@ def call_with(model: Model, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[
         more = f" and {len(missing) - 4} more" if missing[4:] else ""
         more += "; are its weights missing?" if any("." in name for name in names) else ""
         raise ArgumentError(f"the model also needs the inputs {', '.join(missing[:4])}{more}")
-    return model._arguments([inputs[name] for name in names])
+    return model._signature.unflatten([inputs[name] for name in names])
 
 
 def run_flat(model: Model, inputs: Mapping[str, Any]) -> dict[str, Array]:
     """Runs on values by the names in `model.inputs`, and gives them by those in `model.outputs`."""
     args, kwargs = call_with(model, inputs)
-    return parameters.by_name("result", model.run(*args, **kwargs))
+    results = (array for _, array in leaves(model.run(*args, **kwargs)))
+    return {spec.name: array for spec, array in zip(model.outputs, results, strict=True)}

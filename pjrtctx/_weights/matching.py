@@ -4,9 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from pjrtctx._dtypes import BY_DTYPE
 from pjrtctx._errors import LoadError
-from pjrtctx._formats.model_file import Leaf
-from pjrtctx._model.parameters import Parameter
 from pjrtctx._runtime import arguments
+from pjrtctx._signature import Leaf, Parameter
 from pjrtctx._spec import TensorSpec, describe
 from pjrtctx._tree import dotted, leaves
 from pjrtctx._weights.checkpoints import positions

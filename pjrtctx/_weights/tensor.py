@@ -10,7 +10,7 @@ import numpy as np
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._dtypes import Array, DType
 from pjrtctx._errors import LoadError
-from pjrtctx._files import reading, reopener
+from pjrtctx._files import reading, reopener, version_of
 from pjrtctx._runtime.arguments import host_array
 
 CHUNK_BYTES = 2**20  # a zip file reads through a copy of this size
@@ -21,6 +21,8 @@ class Tensor(NamedTuple):
     dtype: DType
     # The array itself, or a function that reads it from its file into a row-major one.
     content: Array | Buffer | Callable[[Array], None]
+    place: str | None = None  # where it lies in which version of which file
+    owner: object = None  # the JAX or PyTorch array that `content` is a view of
 
     @property
     def nbytes(self) -> int:
@@ -28,7 +30,7 @@ class Tensor(NamedTuple):
 
     def read(self) -> Array:
         if not callable(self.content):
-            return np.asarray(self.content)
+            return host_array(self.content, "a weight")
         array = np.empty(self.shape, self.dtype)
         self.content(array)
         return array
@@ -39,7 +41,8 @@ Checkpoint = Mapping[str, Callable[[], Tensor]]  # lazy, because an unused entry
 
 def in_memory(name: str, value: Any) -> Tensor:
     if not isinstance(value, Buffer | np.ndarray):
-        value = host_array(value, f"the weight {name!r}")
+        array = host_array(value, f"the weight {name!r}")
+        return Tensor(array.shape, array.dtype, array, owner=value)
     dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder()
     return Tensor(value.shape, dtype, value)
 
@@ -52,7 +55,7 @@ def in_file(path: Path, offset: int, shape: tuple[int, ...], dtype: DType) -> Te
             file.seek(offset)
             fill(array, file)
 
-    return Tensor(shape, dtype, read_into)
+    return Tensor(shape, dtype, read_into, f"{version_of(path)} {offset}")
 
 
 def fill(array: Array, file: Any) -> None:

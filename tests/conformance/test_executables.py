@@ -175,7 +175,7 @@ UNDEFINED_MESH = ADD.replace("f32>,", "f32> {sdy.sharding = #sdy.sharding<@absen
 @pytest.mark.parametrize(
     ("program", "message"),
     [
-        ("", "needs a function named main"),
+        ("", "no function is named main"),
         ("func.func @main(", "expected"),
         (ADD.replace("add", "invented"), "invented"),
         (ADD.replace("4x", "?x"), "must be static"),

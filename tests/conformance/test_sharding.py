@@ -55,7 +55,7 @@ def test_jit_with_shardings(load, axes, part, shardy):
         jax.config.update("jax_use_shardy_partitioner", before)
     np.testing.assert_allclose(model.run(X), layer({"w": W}, X), atol=1e-5)
     ((_, weight),) = model._static._weights
-    for (index, buffer), device in zip(weight.shards, model.devices, strict=True):
+    for (index, buffer), device in zip(weight.buffer.shards, model.devices, strict=True):
         assert (buffer.shape, buffer.device) == (part, device)
         np.testing.assert_array_equal(buffer, W[index])
 
@@ -192,5 +192,13 @@ def test_the_passes_prepare_whole_weights_and_leave_split_ones(load):
     model = load(function, shapes, split(X, "a"), weights=weights)
     np.testing.assert_allclose(model.run(X), function(weights, X), rtol=1e-4, atol=1e-3)
     (_, prepared), (_, untouched) = model._static._weights
-    assert np.asarray(prepared).min() >= 0
-    np.testing.assert_array_equal(untouched.shards[0].buffer, W[:, :6])
+    assert np.asarray(prepared.buffer).min() >= 0
+    np.testing.assert_array_equal(untouched.buffer.shards[0].buffer, W[:, :6])
+
+
+def test_a_symbolic_model_snapshots_its_numpy_weights(load):
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8"), X.dtype)
+    weights = {"w": W.copy()}
+    model = load(layer, {"w": split(W, None, "a")}, rows, weights=weights)
+    weights["w"][:] = 0
+    np.testing.assert_allclose(model.run(X), layer({"w": W}, X), atol=1e-5)

@@ -1,7 +1,7 @@
 """Building and recognising operations on arrays. Moves of data fold into those before them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from pjrtctx._compiler.ir import mlir
@@ -17,12 +17,14 @@ ELEMENTWISE = frozenset(
         *("exponential_minus_one", "is_finite", "round_nearest_even", "sine", "cosine"),
     )
 )
+_MOVES = ("stablehlo.broadcast_in_dim", "stablehlo.transpose", "stablehlo.reshape")
 
 
 def nbytes(value: Value) -> float:
-    """Infinite for what is no array of ours."""
-    element = BY_MLIR.get(str(getattr(value.type, "element_type", "")))
-    return math.prod(value.type.shape) * element.bits / 8 if element else math.inf
+    """Returns the bytes that `value` takes, or infinity if it is not a plain array."""
+    type = value.type
+    element = BY_MLIR.get(str(getattr(type, "element_type", "")))
+    return math.prod(type.shape) * element.bits / 8 if element else math.inf
 
 
 def has_type(value: Value, *elements: str) -> bool:
@@ -69,6 +71,8 @@ def transpose(value: Value, permutation: Sequence[int]) -> Value:
 
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:
+    while value.type.shape != list(shape) and (op := mlir.producer(value, "stablehlo.reshape")):
+        value = op.operands[0]
     if value.type.shape == list(shape):
         return value
     return mlir.create("stablehlo.reshape", [value], [shaped(value, shape)]).result
@@ -78,10 +82,6 @@ def broadcast(value: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
     type, where = shaped(value, shape), integers(axes)
     op = mlir.create("stablehlo.broadcast_in_dim", [value], [type], broadcast_dimensions=where)
     return op.result
-
-
-def along_last(vector: Value, like: Value) -> Value:
-    return broadcast(vector, [like.type.rank - 1], like.type.shape)
 
 
 def section(value: Value, starts: Sequence[int], ends: Sequence[int]) -> Value:
@@ -114,10 +114,11 @@ def pad(
     ).result
 
 
-def pad_last(value: Value, size: int) -> Value:
-    """Pads the last axis with zeros, up to `size`."""
-    none = [0] * value.type.rank
-    return pad(value, filled(0, value, []), none, [*none[1:], size - value.type.shape[-1]], none)
+def pad_to_multiple(value: Value, axis: int, multiple: int) -> Value:
+    """Pads the end of an axis with zeros, until its size is a multiple of `multiple`."""
+    none, high = [0] * value.type.rank, [0] * value.type.rank
+    high[axis] = -value.type.shape[axis] % multiple
+    return pad(value, filled(0, value, []), none, high, none) if high[axis] else value
 
 
 def filled(number: float, like: Value, shape: Sequence[int] | None = None) -> Value:
@@ -141,7 +142,7 @@ def select(condition: Value, chosen: Value, other: Value) -> Value:
 
 def splat(value: Value) -> float | None:
     """The number in every element of `value`, if it is plainly a real constant."""
-    while op := mlir.producer(value, "stablehlo.broadcast_in_dim", "stablehlo.transpose"):
+    while op := mlir.producer(value, *_MOVES):
         value = op.operands[0]
     constant = mlir.producer(value, "stablehlo.constant")
     if constant is None or not _is_splat(constant):
@@ -149,19 +150,24 @@ def splat(value: Value) -> float | None:
     return float(constant.attributes["value"].get_splat_value().value)
 
 
-def channel_vector(value: Value) -> Value | None:
-    """If `value` varies along its last axis at most, its values along that."""
-    shape = value.type.shape
-    if 0 in shape or not _varying_axes(value, depth=12) <= {len(shape) - 1}:
-        return None
+def varying_axes(value: Value) -> set[int]:
+    """Returns the axes along which `value` may vary. It is a broadcast along the others."""
+    return _varying_axes(value, depth=12)
+
+
+def unbroadcast(value: Value, axes: Collection[int]) -> Value:
+    """Cuts `value`, which must vary only along `axes`, to the size 1 along every other axis."""
+    shape = [size if axis in axes else 1 for axis, size in enumerate(value.type.shape)]
     source = value
-    while op := mlir.producer(source, "stablehlo.broadcast_in_dim", "stablehlo.reshape"):
+    while op := mlir.producer(source, "stablehlo.broadcast_in_dim"):
+        if (places := listed(op, "broadcast_dimensions")) != sorted(places):
+            break
         source = op.operands[0]
-        if source.type.shape == shape[-1:] and _varying_axes(value, depth=12):
-            return source
-    return reshape(
-        section(value, [0] * len(shape), [1] * (len(shape) - 1) + shape[-1:]), shape[-1:]
-    )
+    if math.prod(source.type.shape) == math.prod(shape) and varying_axes(value) >= {
+        axis for axis, size in enumerate(shape) if size > 1
+    }:
+        return reshape(source, shape)
+    return section(value, [0] * len(shape), shape)
 
 
 def _is_splat(constant: Operation) -> bool:
@@ -183,6 +189,8 @@ def _varying_axes(value: Value, depth: int) -> set[int]:
         places = listed(op, "broadcast_dimensions")
     elif op.name == "stablehlo.transpose":
         places = inverse(listed(op, "permutation"))
+    elif op.name == "stablehlo.reshape" and not _varying_axes(op.operands[0], depth - 1):
+        return set()
     else:
         return every
     return {places[axis] for axis in _varying_axes(op.operands[0], depth - 1)}

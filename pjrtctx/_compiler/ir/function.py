@@ -53,11 +53,6 @@ class Function:
         del self.input_attributes[position := unused.arg_number]
         self.block.erase_argument(position)
 
-    def move_input_to_end(self, input: Value) -> None:
-        moved = self.add_input(input.type)
-        self.input_attributes[-1] = self.input_attributes[input.arg_number]
-        self.replace_input(input.arg_number, moved)
-
     def remove_output(self, position: int) -> None:
         del self.outputs[position], self.output_attributes[position]
 

@@ -163,19 +163,12 @@ def users(value: Value) -> list[Operation]:
     return [use.owner.operation for use in value.uses]
 
 
-def sole_use(value: Value, *names: str) -> tuple[Operation, Value] | None:
-    """The only user of `value` and its other operand, if it has one of these binary names.
-
-    It must be in the same block: moving work into a loop would repeat it.
-    """
-    match users(value):
-        case [op] if op.name in names and op.block == value.owner.operation.block:
-            return op, op.operands[int(op.operands[0] == value)]
-    return None
+def is_used(value: Value) -> bool:
+    return next(iter(value.uses), None) is not None
 
 
 def erase_unused(operation: Operation) -> None:
-    if not any(map(users, operation.results)):
+    if not any(map(is_used, operation.results)):
         operation.erase()
 
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.mlir import Module, Operation, ir, stablehlo
-from pjrtctx._compiler.spec import BYTECODE_MAGIC
+from pjrtctx._compiler.spec import BYTECODE_MAGIC, no_entry_point
 from pjrtctx._errors import CompileError
 
 MAX_NESTING = 200  # MLIR's parser recurses, and has no limit of its own
@@ -19,7 +19,8 @@ _HIGH_BYTE = re.compile(rb"(?<!\\)\\([89A-F][0-9A-F])")
 _CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 
 
-def parse(program: str | bytes) -> Module:
+def parse(program: str | bytes, entry_point: str | None = None) -> Module:
+    """Returns a verified module whose entry point is named `main`."""
     module = _parse_text(program) if isinstance(program, str) else _parse_bytecode(program)
     module.operation.verify()
     _check_names(module)
@@ -31,17 +32,35 @@ def parse(program: str | bytes) -> Module:
                 )
             mlir.replace(op, [same.result])
     functions = mlir.functions(module)
-    if "main" not in functions and len(functions) == 1:
-        ir.SymbolTable.set_symbol_name(*functions.values(), "main")
+    if (chosen := _entry_point(functions, entry_point)) != "main":
+        for old, new in (("main", "main." + max(functions, key=len)), (chosen, "main")):
+            if old in functions:
+                for function in functions.values():
+                    ir.SymbolTable.replace_all_symbol_uses(old, new, function)
+                ir.SymbolTable.set_symbol_name(functions[old], new)
         functions = mlir.functions(module)
-    if "main" not in functions:
-        raise CompileError(f"the program needs a function named main, and has {list(functions)}")
     for name, function in functions.items():
         if len(function.regions[0].blocks) != 1:
             raise CompileError(f"the function {name} must have a body of one block")
     _check_calls(functions)
     functions["main"].attributes["sym_visibility"] = ir.StringAttr.get("public")
     return module
+
+
+def _entry_point(functions: dict[str, Operation], wanted: str | None) -> str:
+    if (wanted or "main") in functions:
+        return wanted or "main"
+    called = {name for function in functions.values() for name in _callees(function)}
+    roots = [name for name in functions if name not in called]
+    visibility = {name: mlir.attribute(functions[name], "sym_visibility") for name in roots}
+    public = [name for name in roots if getattr(visibility[name], "value", "public") == "public"]
+    if wanted is None and len(public or roots) == 1:
+        return (public or roots)[0]
+    raise CompileError(no_entry_point(public or functions, wanted))
+
+
+def _callees(function: Operation) -> list[str]:
+    return [op.attributes[_CALLEES[op.name]].value for op in mlir.walk(function, *_CALLEES)]
 
 
 def producer_version(program: str | bytes) -> str | None:
@@ -64,12 +83,8 @@ def _check_names(module: Module) -> None:
 
 
 def _check_calls(functions: dict[str, Operation]) -> None:
-    sizes, callees = {}, {}
-    for name, function in functions.items():
-        sizes[name] = len(inner := mlir.walk(function))
-        callees[name] = [
-            op.attributes[_CALLEES[op.name]].value for op in inner if op.name in _CALLEES
-        ]
+    sizes = {name: len(mlir.walk(function)) for name, function in functions.items()}
+    callees = {name: _callees(function) for name, function in functions.items()}
     try:
         for name in graphlib.TopologicalSorter(callees).static_order():
             sizes[name] += sum(sizes[callee] for callee in callees[name])

@@ -5,7 +5,7 @@ import re
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.mlir import Module, ir
 from pjrtctx._compiler.legalize import versions
-from pjrtctx._compiler.sites import HOST_HANDLER, PRODUCT_HANDLER
+from pjrtctx._compiler.sites import HOST_HANDLER, RESERVED_PREFIX
 from pjrtctx._errors import CompileError
 
 TYPED_FFI = 4
@@ -28,7 +28,7 @@ def refuse_reserved(module: Module) -> None:
                 f"the program has one of JAX's own callbacks ({name}), which cannot leave JAX; "
                 "use pjrtctx.export.tap or host_call"
             )
-        if name in (HOST_HANDLER, PRODUCT_HANDLER):
+        if name == HOST_HANDLER or name.startswith(RESERVED_PREFIX):
             raise CompileError(f"the custom call name {name} is reserved")
 
 
@@ -42,8 +42,8 @@ def needed(module: Module) -> dict[str, bool]:
     }
 
 
-def probe(name: str, stablehlo_version: str | None) -> bytes:
-    """Compiles only where `name` has a handler."""
+def lone_call(name: str, stablehlo_version: str | None) -> bytes:
+    """Returns a program that compiles only where `name` has a handler."""
     with mlir.new_context():
         module = ir.Module.parse("func.func @main() { return }")
         with ir.InsertionPoint.at_block_begin(mlir.body(mlir.functions(module)["main"])):

@@ -26,9 +26,7 @@ def apply(main: Operation, constants: ConstantAnalysis) -> None:
     for op in operations_in_order(main):
         with ir.InsertionPoint(op):
             if op.name == "stablehlo.convolution":
-                result = (
-                    _convolution(op, constants) if constants.is_storable(op.operands[1]) else None
-                )
+                result = None if op.result in constants else _convolution(op)
             elif ours := next((value for value in op.operands if value in restored), None):
                 result = _push_through(op, inverse(arrays.untransposed(ours)[1]))
             else:
@@ -45,7 +43,7 @@ def dimension_numbers(rank: int) -> Any:
     return stablehlo.ConvDimensionNumbers.get(0, rank - 1, spatial, *kernel, 0, rank - 1, spatial)
 
 
-def _convolution(op: Operation, constants: ConstantAnalysis) -> Value:
+def _convolution(op: Operation) -> Value:
     axes = stablehlo.ConvDimensionNumbers(op.attributes["dimension_numbers"])
     input, kernel, output = (
         [axes.input_batch_dimension, *axes.input_spatial_dimensions, axes.input_feature_dimension],

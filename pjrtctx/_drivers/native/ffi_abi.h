@@ -1,5 +1,5 @@
 /* The part of XLA's FFI that a handler of ours uses. Names are upstream's without XLA_;
-   tests/test_abi.py compares them. Include pjrt_abi.h first. */
+   tests/runtime/test_abi.py compares them. Include pjrt_abi.h first. */
 
 enum FFI_Constant {
   FFI_Extension_Metadata = 1,

@@ -1,4 +1,4 @@
-/* The extension module pjrtctx._drivers._native. Its Python face is in _native.pyi. */
+/* The extension module pjrtctx._drivers._native. _native.pyi has its Python signatures. */
 #define DEFINES_MODULE
 #include "native.h"
 
@@ -30,7 +30,8 @@ static PyMethodDef functions[] = {
     {"forwarding_handler", forwarding_handler, METH_O, NULL},
     {"read_memory", read_memory, METH_VARARGS, NULL},
     {"write_memory", write_memory, METH_VARARGS, NULL},
-    {"product_kernel", product_kernel, METH_NOARGS, NULL},
+    {"flatten", (PyCFunction)(void (*)(void))flatten, METH_FASTCALL, NULL},
+    {"unflatten", (PyCFunction)(void (*)(void))unflatten, METH_FASTCALL, NULL},
     {"release_free_memory", release_free_memory, METH_NOARGS, NULL},
     {"hang_thread_at_exit", hang_thread_at_exit, METH_NOARGS, NULL},
     {"skip_static_destructors", skip_static_destructors, METH_NOARGS, NULL},

@@ -130,5 +130,6 @@ PyObject *forwarding_handler(PyObject *module, PyObject *address);
 PyObject *read_memory(PyObject *module, PyObject *args);
 PyObject *write_memory(PyObject *module, PyObject *args);
 
-/* product.c */
-PyObject *product_kernel(PyObject *module, PyObject *unused);
+/* tree.c */
+PyObject *flatten(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *unflatten(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -1,7 +1,7 @@
 /* The part of the PJRT C API that pjrtctx uses.
 
    Both the C compiler and cffi read this file, so it has no include and no macro but HEAD.
-   Names are upstream's without the PJRT_ prefix: tests/test_abi.py compares them by name. */
+   Names are upstream's without the PJRT_ prefix: tests/runtime/test_abi.py compares them by name. */
 
 #define HEAD size_t struct_size; void *extension_start
 

@@ -2,19 +2,19 @@
 
 import io
 import re
-import weakref
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
 from pjrtctx._dtypes import Array
 from pjrtctx._errors import LoadError
-from pjrtctx._files import HEAD_BYTES, foreign, read_head, reading, reopener
+from pjrtctx._files import HEAD_BYTES, foreign, read_head, reading, reopener, version_of
 from pjrtctx._weights.tensor import Checkpoint, Tensor, fill
 
 MAX_COMPRESSION = 1100  # a little over what deflate can reach
@@ -28,22 +28,50 @@ def describe_file(path: Path) -> Tensor:
     with _reading(path):
         if not (head := read_head(path)).startswith(npy.MAGIC_PREFIX):
             raise LoadError(f"it is no npy file, but {foreign(head)}")
-    return _describe(path, reopener(path), path.stat().st_size)
+    return _describe(path, reopener(path), path.stat().st_size, version_of(path))
 
 
 def open_archive(path: Path) -> Checkpoint:
     import zipfile
 
-    with _reading(path):
-        archive = zipfile.ZipFile(path)
-    weakref.finalize(archive, cast(IO[bytes], archive.fp).close)  # with its last tensor
-    most = path.stat().st_size * MAX_COMPRESSION
+    file = _OpenOnlyToRead(path)
+    with _reading(path), file.opened():
+        archive = zipfile.ZipFile(file)
+
+    @contextmanager
+    def open_member(member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
+        with file.opened(), archive.open(member) as opened:
+            yield opened
+
+    most, version = path.stat().st_size * MAX_COMPRESSION, version_of(path)
     return {
         member.filename.removesuffix(".npy"): partial(
-            _describe, path, partial(archive.open, member), min(member.file_size, most)
+            _describe,
+            path,
+            partial(open_member, member),
+            min(member.file_size, most),
+            f"{version} {member.header_offset}",
         )
         for member in archive.infolist()
     }
+
+
+class _OpenOnlyToRead:
+    """The file under a ZipFile. Opening the ZipFile for each tensor would take quadratic time."""
+
+    def __init__(self, path: Path) -> None:
+        self._open_again, self._lock = reopener(path), threading.Lock()
+        self._file: IO[bytes] | None = None
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with self._lock, self._open_again() as self._file:
+            yield
+
+    def __getattr__(self, name: str) -> Any:
+        # ZipFile keeps `tell` and other methods, so each must find the file when it is called.
+        getattr(self._file, name)
+        return lambda *args: getattr(self._file, name)(*args)
 
 
 @contextmanager
@@ -58,7 +86,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _describe(
-    path: Path, open: Callable[[], AbstractContextManager[IO[bytes]]], size: int
+    path: Path, open: Callable[[], AbstractContextManager[IO[bytes]]], size: int, place: str
 ) -> Tensor:
     with _reading(path), open() as file:
         head = io.BytesIO(file.read(HEAD_BYTES))
@@ -77,7 +105,8 @@ def _describe(
                     fill(raw := np.empty(shape[::-1] if by_column else shape, stored), file)
                     array.view(tensor.dtype)[...] = raw.T if by_column else raw
 
-        tensor = Tensor(shape, stored if stored.isnative else stored.newbyteorder(), read_into)
+        dtype = stored if stored.isnative else stored.newbyteorder()
+        tensor = Tensor(shape, dtype, read_into, place)
         if min(shape, default=0) < 0 or start + tensor.nbytes > size:
             raise LoadError(f"it is truncated: it is too short for an array of shape {shape}")
         return tensor

@@ -13,7 +13,8 @@ _EDGES = ("edge_padding_low", "edge_padding_high")
 def crop_by_slicing(pad: Operation) -> None:
     low, high = (listed(pad, name) for name in _EDGES)
     if min([0, *low, *high]) < 0 and pad.result.type.has_static_shape:
-        cropped = _pad_then_crop(*pad.operands, low, high, listed(pad, "interior_padding"))
+        x, fill = pad.operands
+        cropped = _pad_then_crop(x, fill, low, high, listed(pad, "interior_padding"))
         pad.operands[0] = cropped
         for name in (*_EDGES, "interior_padding"):
             pad.attributes[name] = integers([0] * len(low))

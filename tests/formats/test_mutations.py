@@ -4,7 +4,6 @@ import hashlib
 import shutil
 import tracemalloc
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 import pytest
@@ -13,8 +12,9 @@ from hypothesis import strategies as st
 from support import EXPORTS, WHOLE, python
 
 from pjrtctx import Error, _formats
-from pjrtctx._model import parameters
-from pjrtctx._runtime.source import Source
+from pjrtctx._formats.model_file import Request
+from pjrtctx._model.binding import Binding
+from pjrtctx._runtime.source import StableHloSource
 from pjrtctx._weights.checkpoints import open_checkpoint
 
 edits = st.lists(
@@ -63,13 +63,18 @@ def exports(tmp_path):
     return shutil.copytree(EXPORTS, tmp_path / "exports")
 
 
+def fix_the_program(cpu, path, monkeypatch):
+    """The program inside a file goes to jaxlib's reader, not ours, so it counts as unchanged."""
+    request = Request("cpu", cpu._backend.cache)
+    signature = _formats.read(path, request).source.signature()
+    monkeypatch.setattr(StableHloSource, "signature", lambda _: signature)
+    return request
+
+
 @pytest.mark.parametrize("name", ["jax-0.8.1/symbolic-batch", "jax-0.12.1/mlp-weights", "torchax"])
-def test_jax_export(cpu, exports, name):
-    """The program inside goes to jaxlib's reader, not ours, so it stays as it was."""
-    path = exports / name / "model.jaxexport"
-    describe = partial(Source.signature, cache=cpu._backend.cache, platform_index=None)
-    signature = describe(_formats.read(path, describe).source)
-    survives(path, lambda: parameters.read(_formats.read(path, describe), signature))
+def test_jax_export(cpu, exports, name, monkeypatch):
+    request = fix_the_program(cpu, path := exports / name / "model.jaxexport", monkeypatch)
+    survives(path, lambda: Binding(path, request))
 
 
 @pytest.mark.parametrize("file", ["functions/forward.meta", "data/fc.bias"])
@@ -93,7 +98,7 @@ def test_an_index(exports):
     survives(path, lambda: open_checkpoint(path))
 
 
-def test_a_bundle_whose_checksum_was_made_to_fit(cpu, tmp_path):
+def test_a_bundle_whose_checksum_was_made_to_fit(cpu, tmp_path, monkeypatch):
     data = (EXPORTS.parent / "version-1.pjrtx").read_bytes()
     size = int.from_bytes(data[-40:-32], "little")
     (manifest := tmp_path / "manifest").write_bytes(data[-40 - size : -40])
@@ -102,11 +107,12 @@ def test_a_bundle_whose_checksum_was_made_to_fit(cpu, tmp_path):
         text = manifest.read_bytes()
         content = data[: -40 - size] + text + len(text).to_bytes(8, "little")
         (tmp_path / "b").write_bytes(content + hashlib.sha256(content).digest())
-        file = _formats.read(tmp_path / "b", None)
+        file = _formats.read(tmp_path / "b", request)
         if file.source.code == program:  # or it is for jaxlib's reader
             cpu.load(tmp_path / "b")
 
-    program = _formats.read(EXPORTS.parent / "version-1.pjrtx", None).source.code
+    request = fix_the_program(cpu, original := EXPORTS.parent / "version-1.pjrtx", monkeypatch)
+    program = _formats.read(original, request).source.code
     survives(manifest, load)
 
 

@@ -61,8 +61,8 @@ def test_saving_weights_that_were_prepared_and_let_go(cpu, tmp_path):
 def test_native_code_needs_trust_and_a_match(cpu, tmp_path, monkeypatch):
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
     cpu.load(export(tmp_path / "m", lambda x: -x, rows)).specialize(n=2).save(tmp_path / "b")
-    prepared, prepare = [], pipeline.prepare
-    monkeypatch.setattr(pipeline, "prepare", lambda *args: prepared.append(1) or prepare(*args))
+    prepared, run = [], pipeline.run
+    monkeypatch.setattr(pipeline, "run", lambda *args: prepared.append(1) or run(*args))
 
     def compiles(n=2, plugins=None, threads=None, **keywords):
         prepared.clear()
@@ -88,6 +88,23 @@ def test_damage_anywhere_is_noticed(cpu, tmp_path):
             (tmp_path / "b").write_bytes(damaged)
             with pytest.raises(LoadError, match="truncated"):
                 cpu.load(tmp_path / "b")
-    (tmp_path / "b").write_bytes(data[:8] + b"\2" + data[9:])
-    with pytest.raises(LoadError, match="version 2, not 1; upgrade"):
+    (tmp_path / "b").write_bytes(data[:8] + b"\3" + data[9:])
+    with pytest.raises(LoadError, match="version 3, and this pjrtctx reads those up to 2; upgrade"):
         cpu.load(tmp_path / "b")
+
+
+class Foreign:
+    """Another library's array, such as PyTorch's, which offers only DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("wrap", [jax.numpy.asarray, Foreign])
+@pytest.mark.parametrize("change", [abs, jax.numpy.transpose, jax.numpy.asarray])
+def test_saving_weights_that_came_from_another_library(cpu, tmp_path, wrap, change):
+    w, x = floats(128, 128), floats(128)
+    path = export(tmp_path / "m", lambda ws, x: x @ change(ws["w"]), {"w": w}, x)
+    weights = {"w": wrap(w)}
+    cpu.load(path, weights=weights).save(tmp_path / "b", weights=True)
+    np.testing.assert_allclose(cpu.load(tmp_path / "b").run(x), x @ change(w), atol=1e-4)

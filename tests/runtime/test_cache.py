@@ -23,8 +23,8 @@ def folder(tmp_path):
 @pytest.fixture
 def compiles(folder, monkeypatch):
     """Runs a sum in a new context, and says whether it had to be compiled."""
-    prepared, prepare = [], pipeline.prepare
-    monkeypatch.setattr(pipeline, "prepare", lambda *args: prepared.append(1) or prepare(*args))
+    prepared, run = [], pipeline.run
+    monkeypatch.setattr(pipeline, "run", lambda *args: prepared.append(1) or run(*args))
 
     def compiles(program=ADD, plugins=None, threads=2, **keywords):
         prepared.clear()

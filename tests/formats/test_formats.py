@@ -7,8 +7,7 @@ import pytest
 from support import ADD, EXPORTS, assert_gives_saved_results, export, floats, lower, saved_case
 
 from pjrtctx import ArgumentError, LoadError
-from pjrtctx._model import model as model_module
-from pjrtctx._model import symbols
+from pjrtctx._model import specializations, symbols
 from pjrtctx._spec import TensorSpec
 
 A, B = floats(2, 4)
@@ -132,7 +131,7 @@ def test_calls_that_would_inline_without_end_are_refused(cpu, tmp_path):
 
 
 def test_specialisations_are_bounded_and_share_their_weights(cpu, tmp_path, monkeypatch):
-    monkeypatch.setattr(model_module, "MAX_SPECIALIZATIONS", 2)
+    monkeypatch.setattr(specializations, "MAX_SPECIALIZATIONS", 2)
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), np.float32)
     model = cpu.load(
         export(tmp_path / "m", lambda w, x: x * w["w"], {"w": A}, rows), weights={"w": A}
@@ -140,8 +139,8 @@ def test_specialisations_are_bounded_and_share_their_weights(cpu, tmp_path, monk
     for n in (1, 2, 3):
         model.specialize(n=n)
     np.testing.assert_array_equal(model.run(floats(2, 4)), floats(2, 4) * A)
-    assert model._compiled.cache_info()[:] == (1, 3, 2, 2)
-    first, second = (model._compiled(((n, 4),))._weights for n in (2, 3))
+    assert model._specializations.find(((1, 4),)) is None
+    first, second = (model._specializations.find(((n, 4),))._weights for n in (2, 3))
     assert first[0][1] is second[0][1]
     for dims, words in (
         ({"m": 1}, r"sizes are \['n'\]"),
@@ -157,3 +156,26 @@ def test_expressions_of_sizes():
     sizes = (2 * a * a + b, a // 2, a % b, jax.core.max_dim(a, b), 9 - a)
     specs = (TensorSpec("x", tuple(map(str, sizes)), A.dtype),)
     assert symbols.resolve(specs, {"a": 5, "b": 3}) == [(53, 2, 2, 5, 4)]
+
+
+def test_a_file_with_several_functions_is_never_cut_down(cpu, tmp_path):
+    both = ADD.replace("@main", "@plus") + ADD.replace("@main", "@minus").replace("add", "subtract")
+    (path := tmp_path / "m").write_text(both)
+    with pytest.raises(LoadError, match=r"functions are: plus, minus\. Choose one"):
+        cpu.load(path)
+    with pytest.raises(LoadError, match="no function named 'times'"):
+        cpu.load(path, function="times")
+    np.testing.assert_array_equal(cpu.load(path, function="plus").run(A, B), A + B)
+    cpu.load(path, function="minus").save(tmp_path / "b")
+    np.testing.assert_array_equal(cpu.load(tmp_path / "b").run(A, B), A - B)
+    path.write_text(both.replace("func.func @plus", "func.func private @plus"))
+    np.testing.assert_array_equal(cpu.load(path).run(A, B), A - B)
+
+
+def test_a_torch_xla_folder_with_several_functions(cpu, torch_folder):
+    for file in list(torch_folder.glob("functions/forward.*")):
+        shutil.copy(file, file.with_stem("encode"))
+        file.rename(file.with_stem("decode"))
+    with pytest.raises(LoadError, match="functions are: decode, encode"):
+        cpu.load(torch_folder)
+    assert_gives_saved_results(cpu.load(torch_folder, function="encode"), EXPORTS / "torch_xla")

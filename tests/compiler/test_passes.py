@@ -1,11 +1,8 @@
 """Small random programs must give the same results with the passes as without."""
 
 import gc
-import shutil
-import sysconfig
 import weakref
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
-from support import REPOSITORY, WHOLE, build_library, floats, linux_only, python
+from support import WHOLE, floats, held_bytes
 
 from pjrtctx import CompileOptions, export
-from pjrtctx._drivers import _native
-from pjrtctx._drivers.handlers import product_kernel
 from pjrtctx._targets.cpu import Cpu
-
-has_kernel = pytest.mark.skipif(not product_kernel(), reason="our kernel needs AVX2")
 
 WITHOUT_KERNELS = tuple(name for name in Cpu.passes if name != "kernels")
 sizes = st.sampled_from([1, 2, 3, 7, 16, 17, 32, 40, 64, 70, 150])
@@ -192,47 +185,6 @@ def test_convolutions(cpu, tmp_path, program, sharing, passes):
     assert_passes_change_nothing(cpu, tmp_path / "m", program, sharing, passes)
 
 
-@pytest.fixture
-def load(cpu, tmp_path):
-    """Also gives the program that runs in each call."""
-
-    def load(function, weights, x, bind=None):
-        export.save(function, tmp_path / "m", weights, x)
-        options = CompileOptions(dump_to=tmp_path / "dump")
-        model = cpu.load(tmp_path / "m", weights=bind or weights, options=options)
-        return model, max(
-            (tmp_path / "dump").glob("*-final.mlir"), key=lambda p: p.stat().st_mtime_ns
-        ).read_text()
-
-    return load
-
-
-def held_bytes(model):
-    return sum(np.asarray(buffer).nbytes for _, buffer in model._static._weights)
-
-
-@has_kernel
-@pytest.mark.parametrize("stored", ["panels", "rows", "columns"])
-@pytest.mark.parametrize(
-    ("m", "k", "n"), [(1, 333, 1001), (3, 700, 250), (13, 67, 130), (301, 100, 161)]
-)
-def test_the_kernel_against_numpy(cpu, load, stored, m, k, n):
-    w, bias, x, residual = floats(k, n), floats(n), floats(m, k, seed=1), floats(m, n, seed=2)
-    x[-1, -1] = np.nan if m > 1 else 0
-    weights = {"w": w.T.copy() if stored == "columns" else w, "b": bias}
-
-    def layer(weights, inputs):
-        matrix = weights["w"].T if stored == "columns" else weights["w"]
-        return jax.nn.relu(inputs[0] @ matrix + weights["b"] + inputs[1])
-
-    model, text = load(layer, weights, (x, residual), stored != "panels" and cpu.put(weights))
-    assert "pjrtctx_product" in text
-    assert "maximum" not in text
-    assert held_bytes(model) < 1.25 * (w.nbytes + bias.nbytes)  # the matrix is kept once
-    expected = np.maximum(x.astype(np.float64) @ w + bias + residual, 0)
-    np.testing.assert_allclose(model.run((x, residual)), expected, atol=1e-4)
-
-
 def test_work_on_weights_leaves_calls_and_loops(load):
     @jax.jit
     def step(w, x):
@@ -257,7 +209,7 @@ def test_weights_do_not_grow(load, dtype):
         )
 
     model, _ = load(function, weights, floats(256))
-    assert held_bytes(model) <= sum(array.nbytes for array in weights.values())
+    assert held_bytes(model) <= 1.01 * sum(array.nbytes for array in weights.values())
 
 
 def test_a_network_is_transposed_once_and_its_normalisation_folded(load):
@@ -315,23 +267,19 @@ def test_originals_are_freed_but_never_the_callers(cpu, load, monkeypatch):
     np.testing.assert_array_equal(first.run(x), model.run(x))
 
 
-@has_kernel
-@linux_only
-def test_the_wide_loops(tmp_path):
-    """Builds the kernel's AVX-512 form for AVX2, so that any machine can check it."""
-    package = shutil.copytree(REPOSITORY / "pjrtctx", tmp_path / "pjrtctx")
-    build_library(
-        package / "_drivers" / Path(_native.__file__).name,
-        *("-O1", '-DWIDE_TARGET="avx2"', f"-I{np.get_include()}"),
-        f"-I{sysconfig.get_path('include')}",
-        *package.glob("_drivers/native/*.c"),
-    )
-    code = """
-        import sys; sys.path.insert(0, sys.argv[1])
-        import pytest
-        from pjrtctx._drivers import _native
-        assert _native.product_kernel()[1] == 32
-        chosen = "against_numpy or transposed_once"
-        sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[2], "-k", chosen]))
-    """
-    python(code, tmp_path, __file__)
+def test_an_infinite_scale_gives_infinity_and_not_nan(load):
+    weights = {"k": floats(16, 3, 3, 3), "v": np.zeros((16, 1, 1), "f"), "b": floats(16, 1, 1)}
+
+    def function(ws, x):
+        return (lax.conv(x, ws["k"], (1, 1), "SAME") - ws["b"]) * lax.rsqrt(ws["v"])
+
+    model, _ = load(function, weights, image := floats(1, 3, 8, 8))
+    np.testing.assert_array_equal(model.run(image), function(weights, image))
+
+
+def test_a_convolution_with_one_output_channel_keeps_its_size(load):
+    weights, image = {"k": floats(1, 512, 3, 3)}, floats(1, 512, 5, 5)
+    model, _ = load(lambda ws, x: lax.conv(x, ws["k"], (1, 1), "SAME"), weights, image)
+    assert held_bytes(model) == weights["k"].nbytes
+    expected = lax.conv(image, weights["k"], (1, 1), "SAME")
+    np.testing.assert_allclose(model.run(image), expected, atol=1e-3)

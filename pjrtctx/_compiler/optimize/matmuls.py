@@ -1,0 +1,65 @@
+"""Arranges matmuls and their weights in the way that CPU kernels read fastest."""
+
+from pjrtctx._compiler.ir import arrays, matmuls, mlir
+from pjrtctx._compiler.ir.constants import ConstantAnalysis
+from pjrtctx._compiler.ir.matmuls import Side, sides
+from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
+
+
+def normalize(main: Operation, constants: ConstantAnalysis) -> None:
+    """Puts each weight on the right of its matmul, and reads it without a transpose."""
+    for op in _ordinary(main, constants):
+        left, right = sides(op)
+        with ir.InsertionPoint(op):
+            if right.value in constants:
+                mlir.replace(op, [_matmul(op, left, _untransposed(right))])
+            elif left.value in constants:
+                swapped = _matmul(op, right, _untransposed(left), swapped=True)
+                batch, middle = len(left.batch), len(left.batch) + len(right.free)
+                order = [*range(batch), *range(middle, swapped.type.rank), *range(batch, middle)]
+                mlir.replace(op, [arrays.transpose(swapped, order)])
+
+
+def store_by_row(main: Operation, constants: ConstantAnalysis) -> None:
+    """Stores the weights of XLA's own matmuls as [contracted, free].
+
+    Narrower types are left alone: XLA converts them in each run, and is then quicker as they are.
+    """
+    replaceable = [
+        op
+        for op in _ordinary(main, constants)
+        if arrays.has_type(weight := op.operands[1], "f32", "f64")
+        and constants.can_replace(weight)
+        and matmuls.is_only_multiplied(weight)
+    ]
+    for op in replaceable:
+        left, right = sides(op)
+        if not right.lies_as(right.batch, right.contracted, right.free):
+            order = [*right.batch, *right.contracted, *right.free]
+            with ir.InsertionPoint(op):
+                stored = right.moved(arrays.transpose(right.value, order), arrays.inverse(order))
+                mlir.replace(op, [_matmul(op, left, stored)])
+
+
+def _ordinary(main: Operation, constants: ConstantAnalysis) -> list[Operation]:
+    return [op for op in mlir.walk(main, *matmuls.NAMES) if matmuls.is_ordinary(op, constants)]
+
+
+def _untransposed(side: Side) -> Side:
+    moved = side.untransposed()
+    return moved if moved.free == sorted(moved.free) else side  # or the result would change
+
+
+def _matmul(op: Operation, left: Side, right: Side, swapped: bool = False) -> Value:
+    parts = (left, left.batch), (left, left.free), (right, right.free)
+    shape = [side.value.type.shape[axis] for side, axes in parts for axis in axes]
+    axes = stablehlo.DotDimensionNumbers.get(
+        left.batch, right.batch, left.contracted, right.contracted
+    )
+    operands, type = [left.value, right.value], arrays.shaped(op.result, shape)
+    new = mlir.create("stablehlo.dot_general", operands, [type], dot_dimension_numbers=axes)
+    if precisions := list(mlir.attribute(op, "precision_config") or ()):
+        new.attributes["precision_config"] = ir.ArrayAttr.get(
+            precisions[::-1] if swapped else precisions
+        )
+    return new.result

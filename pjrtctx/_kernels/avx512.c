@@ -1,0 +1,25 @@
+/* The kernels for x86-64 processors with AVX-512. */
+#if defined(__x86_64__) && !defined(_WIN32)
+#include <immintrin.h>
+
+#include "kernel.h"
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")
+#endif
+
+#define NAME avx512
+#define LANES 16
+#define ROWS 8
+#define X86(name) _mm512_##name
+#define LOAD_HALF(address) _mm256_loadu_si256(address)
+#define LOAD_QUARTER(address) _mm_loadu_si128(address)
+typedef __m512i Whole;
+#include "table.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

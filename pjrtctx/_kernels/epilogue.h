@@ -1,0 +1,170 @@
+/* The elementwise operations that follow a kernel, applied to each tile before it is written.
+
+   epilogue.py compiles them into steps for a machine with one accumulator, which is the tile.
+   Every kernel sees its result as a matrix, whose columns are the last axis. */
+#pragma once
+
+#define SLOTS 8 /* tiles that the steps can set aside; epilogue.py has the same number */
+
+CHOICES(Operation, LOAD, SAVE, ADD, SUBTRACT, SUBTRACT_FROM, MULTIPLY, MULTIPLY_ADD, DIVIDE,
+        DIVIDE_INTO, MAXIMUM, MINIMUM, LESS, GREATER, LESS_EQUAL, GREATER_EQUAL, EQUAL, AND, AND_NOT,
+        CLEAR, OR, XOR, RELU, SQRT, EXPONENTIAL, TANH, ERF, LOGISTIC, SILU, GELU, HARD_SWISH,
+        ROUND, TO_FLOAT);
+CHOICES(Source, NOTHING, NUMBER, SLOT, ARRAY);
+
+/* `index` says which slot or which array, or holds the bits of the number. An array has its value
+   for a row and a column at
+       row / item_rows * item_stride + row % item_rows * row_stride + column * column_stride.
+   `addend` holds the bits of the number that MULTIPLY_ADD adds. */
+PARAMETERS(Step, operation, source, index, item_rows, item_stride, row_stride, column_stride, addend);
+
+typedef float Tile[ROWS][WIDTH] __attribute__((aligned(64)));
+
+typedef struct {
+  int64_t step_count, columns;
+  const Step *steps;
+  FFI_Buffer **arrays;
+  float *out;
+} Epilogue;
+
+/* A call's first operand holds the kernel's parameters, then these two numbers, then the steps.
+   The arrays that the steps read are the last operands. */
+static Epilogue read_epilogue(FFI_CallFrame *frame, size_t parameter_bytes, int64_t columns) {
+  const int64_t *counts = (const int64_t *)((char *)frame->args.args[0]->data + parameter_bytes);
+  FFI_Buffer **arrays = frame->args.args + frame->args.size - counts[1];
+  return (Epilogue){counts[0], columns, (const Step *)(counts + 2), arrays, frame->rets.rets[0]->data};
+}
+
+typedef struct {
+  int64_t row, column, rows, columns; /* `columns` may be more than a tile has */
+} Place;
+
+typedef struct {
+  const float *data;
+  int64_t stride;
+} Operand;
+
+/* Finds an array's values for a tile. They are read where they lie if they have the tile's form. */
+INLINE Operand array_operand(const Step *step, const float *array, const Place *at, Tile spare) {
+  int64_t row = at->row;
+  if (row >= step->item_rows) array += row / step->item_rows * step->item_stride, row %= step->item_rows;
+  array += at->column * step->column_stride;
+  bool in_one_item = row + (step->row_stride ? ROWS : at->rows) <= step->item_rows;
+  if (in_one_item && step->column_stride && at->columns >= WIDTH)
+    return (Operand){array + row * step->row_stride, step->row_stride};
+
+  int64_t rows = in_one_item && !step->row_stride ? 1 : ROWS;
+  for (int r = 0; r < rows; r++) {
+    const float *line = array + row * step->row_stride;
+    for (int c = 0; c < WIDTH; c += LANES)
+      store(spare[r] + c, step->column_stride ? load_some(line + c, at->columns - c) : splat(*line));
+    if (r + 1 < at->rows && ++row == step->item_rows) row = 0, array += step->item_stride;
+  }
+  return (Operand){spare[0], rows == 1 ? 0 : WIDTH};
+}
+
+#define EACH_VECTOR UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int h = 0; h < 2; h++)
+
+/* These need more registers than the accumulator leaves, so they work on it in memory. */
+static __attribute__((noinline)) void apply_function(int64_t operation, Tile tile, int64_t rows) {
+#define APPLY(operation, formula)                            \
+  case operation:                                            \
+    for (int r = 0; r < rows; r++)                           \
+      UNROLLED for (int c = 0; c < WIDTH; c += LANES) {      \
+        Vector x = load(tile[r] + c);                        \
+        store(tile[r] + c, formula);                         \
+      }                                                      \
+    break
+  switch (operation) {
+    APPLY(EXPONENTIAL, exponential(x));
+    APPLY(TANH, hyperbolic_tangent(x));
+    APPLY(ERF, error_function(x));
+    APPLY(LOGISTIC, logistic(x));
+    APPLY(ROUND, round_to_even(x));
+    APPLY(SILU, x * logistic(x));
+    APPLY(GELU, 0.5f * x * (1 + error_function(x * 0.7071067812f)));
+  }
+#undef APPLY
+}
+
+/* Runs the steps on a tile of sums, all of whose rows must be initialised, and writes it out. */
+static void finish_tile(const Epilogue *epilogue, const float (*sums)[WIDTH], const Place *at) {
+  Tile slots[SLOTS], spare;
+  Vector tile[ROWS][2];
+  EACH_VECTOR tile[r][h] = load(sums[r] + h * LANES);
+
+  for (const Step *step = epilogue->steps, *end = step + epilogue->step_count; step < end; step++) {
+    Operand operand = {spare[0], 0};
+    if (step->source == NUMBER) {
+      store(spare[0], (Vector)((Words){0} + (uint32_t)step->index));
+      store(spare[0] + LANES, load(spare[0]));
+    } else if (step->source == SLOT) {
+      operand = (Operand){slots[step->index][0], WIDTH};
+    } else if (step->source == ARRAY) {
+      operand = array_operand(step, epilogue->arrays[step->index]->data, at, spare);
+    }
+#define UNARY(operation, formula) \
+  case operation: EACH_VECTOR { Vector x = tile[r][h]; tile[r][h] = (Vector)(formula); } break
+#define BINARY(operation, formula) \
+  UNARY(operation, ({ Vector y = load(operand.data + r * operand.stride + h * LANES); formula; }))
+    switch (step->operation) {
+      BINARY(LOAD, ((void)x, y));
+      BINARY(ADD, x + y);
+      BINARY(SUBTRACT, x - y);
+      BINARY(SUBTRACT_FROM, y - x);
+      BINARY(MULTIPLY, x * y);
+      BINARY(MULTIPLY_ADD, x * y + as_float(step->addend));
+      BINARY(DIVIDE, x / y);
+      BINARY(DIVIDE_INTO, y / x);
+      BINARY(MAXIMUM, maximum(x, y));
+      BINARY(MINIMUM, minimum(x, y));
+      BINARY(LESS, x < y);
+      BINARY(GREATER, x > y);
+      BINARY(LESS_EQUAL, x <= y);
+      BINARY(GREATER_EQUAL, x >= y);
+      BINARY(EQUAL, x == y);
+      BINARY(AND, (Integers)x & (Integers)y);
+      BINARY(AND_NOT, (Integers)x & ~(Integers)y);
+      BINARY(CLEAR, ~(Integers)x & (Integers)y);
+      BINARY(OR, (Integers)x | (Integers)y);
+      BINARY(XOR, (Integers)x ^ (Integers)y);
+      UNARY(RELU, (Integers)x & ~(x <= 0));
+      UNARY(SQRT, square_root(x));
+      UNARY(HARD_SWISH, x * within(x * (1.0f / 6) + 0.5f, 0, 1));
+      UNARY(TO_FLOAT, to_floats((Integers)x));
+      case SAVE:
+        EACH_VECTOR store(slots[step->index][r] + h * LANES, tile[r][h]);
+        break;
+      default:
+        EACH_VECTOR store(spare[r] + h * LANES, tile[r][h]);
+        apply_function(step->operation, spare, at->rows);
+        EACH_VECTOR tile[r][h] = load(spare[r] + h * LANES);
+    }
+#undef UNARY
+#undef BINARY
+  }
+
+  const int64_t stride = epilogue->columns, rows = at->rows, columns = at->columns;
+  float *out = epilogue->out + at->row * stride + at->column;
+  if (columns >= WIDTH) {
+    EACH_VECTOR if (r < rows) store(out + r * stride + h * LANES, tile[r][h]);
+    return;
+  }
+  EACH_VECTOR store(spare[r] + h * LANES, tile[r][h]);
+  for (int r = 0; r < rows; r++)
+    for (int c = 0; c < columns; c += LANES)
+      store_some(out + r * stride + c, load(spare[r] + c), columns - c);
+}
+
+/* Runs the steps on a part of the result that a kernel has already written. */
+static void finish_in_place(const Epilogue *epilogue, Place part) {
+  for (int64_t row = 0; epilogue->step_count && row < part.rows; row += ROWS)
+    for (int64_t column = 0; column < part.columns; column += WIDTH) {
+      Place at = {part.row + row, part.column + column, MIN(ROWS, part.rows - row), part.columns - column};
+      const float *out = epilogue->out + at.row * epilogue->columns + at.column;
+      Tile sums;
+      EACH_VECTOR store(sums[r] + h * LANES, r >= at.rows ? (Vector){0} :
+                        load_some(out + r * epilogue->columns + h * LANES, at.columns - h * LANES));
+      finish_tile(epilogue, sums, &at);
+    }
+}

@@ -1,0 +1,131 @@
+"""Finds the elementwise operations after a kernel that it can apply itself. See epilogue.h."""
+
+import math
+from collections.abc import Iterator
+from functools import reduce
+from typing import NamedTuple
+
+from pjrtctx._compiler.ir import arrays, mlir
+from pjrtctx._compiler.ir.mlir import Operation, Value, stablehlo
+from pjrtctx._kernels import expressions
+from pjrtctx._kernels.expressions import Fields, Node
+
+MAX_OPERATIONS = 80  # enough for the exact GELU, as JAX writes it
+
+
+class Access(NamedTuple):
+    """How a step reads an array that has the result's shape, but may be a broadcast."""
+
+    value: Value
+    axes: set[int]  # those that are really stored
+    strides: Fields
+
+
+class Epilogue(NamedTuple):
+    result: Value
+    operations: list[Operation]
+    steps: list[Fields]  # a step that reads an array has its place in `accesses` as its index
+    accesses: list[Access]
+
+    def build(self) -> tuple[list[Fields], list[Value]]:
+        """Returns the steps, and the arrays that they read, made at the insertion point."""
+        steps = [
+            step | self.accesses[int(step["index"])].strides if step["source"] == "ARRAY" else step
+            for step in self.steps
+        ]
+        return steps, [arrays.unbroadcast(each.value, each.axes) for each in self.accesses]
+
+
+def following(start: Value, columns: int) -> Epilogue:
+    """Returns the longest epilogue after `start` of which the program needs only the last value."""
+    nodes, accesses = {start: Node("START")}, list[Access]()
+    operations: list[Operation] = []
+    candidates = []
+    waiting = set(mlir.users(start)) if arrays.has_type(start, "f32", "i32") else set()
+    block = start.owner.operation.block  # moving work out of a loop or a branch would change it
+    while waiting and len(operations) < MAX_OPERATIONS and all(o.block == block for o in waiting):
+        waiting.remove(op := reduce(_earlier, waiting))
+        if (node := _node(op, nodes, accesses, columns)) is None:
+            break
+        nodes[op.result] = node
+        operations.append(op)
+        if not waiting and arrays.has_type(op.result, "f32"):
+            candidates.append((list(operations), list(accesses)))
+        waiting.update(mlir.users(op.result))
+    for operations, accesses in reversed(candidates):
+        result = operations[-1].result
+        if (steps := expressions.steps(nodes[result])) is not None:
+            return Epilogue(result, operations, steps, accesses)
+    return Epilogue(start, [], [], [])
+
+
+def _earlier(a: Operation, b: Operation) -> Operation:
+    return a if a.is_before_in_block(b) else b
+
+
+def _node(
+    op: Operation, nodes: dict[Value, Node], accesses: list[Access], columns: int
+) -> Node | None:
+    name, operands = _name(op), list(op.operands)
+    if name == "reshape":
+        return nodes[operands[0]]
+    if name == "convert":
+        is_to_float = arrays.has_type(operands[0], "i32") and arrays.has_type(op.result, "f32")
+        return Node("TO_FLOAT", nodes[operands[0]]) if is_to_float else None
+    if name not in expressions.FORMULAS:
+        return None
+    inputs = []
+    for position, value in enumerate(operands):
+        is_mask = name == "select" and position == 0
+        if not (value in nodes if is_mask else arrays.has_type(value, "f32")):
+            return None
+        if value in nodes:
+            inputs.append(nodes[value])
+        elif (number := arrays.splat(value)) is not None:
+            inputs.append(expressions.number(number))
+        elif access := next(_accesses(value, math.prod(op.result.type.shape), columns), None):
+            inputs.append(Node("ARRAY", index=len(accesses)))
+            accesses.append(access)
+        else:
+            return None
+    return expressions.FORMULAS[name](*inputs)
+
+
+def _name(op: Operation) -> str:
+    if op.name == "stablehlo.composite":
+        return str(op.attributes["name"].value)
+    if op.name == "stablehlo.custom_call":
+        return mlir.target(op).replace("mhlo.", "chlo.")
+    if op.name == "stablehlo.compare" and "TOTALORDER" not in str(
+        mlir.attribute(op, "compare_type")
+    ):
+        return str(stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"]).value)
+    return str(op.name.removeprefix("stablehlo."))
+
+
+def _accesses(value: Value, size: int, columns: int) -> Iterator[Access]:
+    """Yields the ways to read `value` that do not make XLA write a broadcast out in full."""
+    shape, varying, rows = value.type.shape, arrays.varying_axes(value), size // columns
+    if not varying:
+        yield Access(value, varying, {"item_rows": rows})
+    long_axes = {axis for axis, length in enumerate(shape) if length > 1}
+    if varying == long_axes:
+        yield Access(value, varying, {"item_rows": rows, "row_stride": columns, "column_stride": 1})
+    # The axes fall into those of the items, of an item's rows and of the columns.
+    split = next((n for n in range(len(shape) + 1) if math.prod(shape[n:]) == columns), None)
+    for middle in range(0 if split is None else split + 1):
+        groups = [long_axes & set(range(*ends)) for ends in ((middle,), (middle, split or 0))]
+        groups.append(long_axes - groups[0] - groups[1])
+        stored = [bool(group & varying) for group in groups]
+        if all(
+            group <= varying for group, is_stored in zip(groups, stored, strict=True) if is_stored
+        ):
+            by_item, by_row, by_column = stored
+            item_rows, row = math.prod(shape[middle:split]), columns if by_column else 1
+            strides: Fields = {
+                "item_rows": item_rows,
+                "item_stride": by_item * (item_rows if by_row else 1) * row,
+                "row_stride": by_row * row,
+                "column_stride": by_column,
+            }
+            yield Access(value, varying, strides)

@@ -1,0 +1,252 @@
+/* Matmuls, and convolutions as matmuls whose rows are windows of an image.
+
+   XLA's kernels rearrange the weights on every call, which for a few rows costs more than the
+   arithmetic. These read weights that were packed once, or read them where they lie. */
+#pragma once
+
+#define BLOCK_ROWS (24 * ROWS)
+#define BLOCK_BYTES 262144 /* of `a`, which is read again for each panel and so must stay cached */
+#define CHUNK 384          /* the rows of `b` that are expanded to floats at a time */
+#define MAX_TAPS 256       /* window.py has the same number */
+#define TASKS_PER_THREAD 4
+
+CHOICES(Layout, PANELS /* [n / WIDTH][depth][WIDTH] */, BY_ROW /* [depth][n] */,
+        BY_COLUMN /* [n][depth] */);
+/* A UINT4 byte holds one column, and in its high half the column LANES further on. PAIRS are two
+   int8 numbers that follow each other along the depth; `a` then holds pairs of int16. */
+CHOICES(WeightType, FLOAT32, BFLOAT16, FLOAT16, INT8, UINT8, UINT4, PAIRS);
+
+PARAMETERS(Matmul, layout, weight_type, m, n, k, columns,
+           /* The items of a batch, or the groups of a convolution, and how far apart they are. */
+           items, a_item_stride, b_item_bytes, item_rows, item_columns,
+           /* If `b` is a stack, an operand says which of its layers to use. */
+           layers, layer_bytes,
+           /* A quantised weight is (q - zero) * scale, with each for a column and a group of rows. */
+           group_size, zero_stride,
+           /* Row (image, y, x) of `a` starts at these strides. It is taps_y * taps_x runs of k. */
+           height, width, image_stride, y_stride, x_stride,
+           taps_y, taps_x, tap_y_stride, tap_x_stride,
+           /* If there is padding, the image's lines are first copied among zeros. */
+           lines, padded_lines, top, line_size, padded_line_size, left);
+
+typedef struct {
+  Matmul p;
+  Epilogue epilogue;
+  const float *a, *scales, *zeros;
+  const char *b;
+  float *padded;
+  int64_t depth, row_blocks, column_blocks, tap_offsets[MAX_TAPS];
+} MatmulCall;
+
+/* The part of one item that a task computes. Its first column is a multiple of WIDTH. */
+typedef struct {
+  const float *a;
+  const char *b;
+  int64_t m0, m1, n0, n1, first_row, first_column;
+} Block;
+
+INLINE int64_t weight_bytes(int type, int64_t count) {
+  return type == FLOAT32 ? 4 * count : type == UINT4 ? count / 2
+       : type == INT8 || type == UINT8 ? count : 2 * count;
+}
+
+INLINE Vector load_weights(const int type, const char *b, int64_t at) {
+  b += weight_bytes(type, at);
+  return type == FLOAT32 ? load((const float *)b)
+       : type == BFLOAT16 ? (Vector)(widen_uint16(b) << 16)
+       : type == FLOAT16 ? widen_float16(b)
+       : type == PAIRS ? (Vector)widen_pairs(b)
+       : to_floats(type == INT8 ? widen_int8(b) : widen_uint8(b));
+}
+
+INLINE Vector load_some_weights(const int type, const char *b, int64_t at, int64_t count) {
+  if (count >= LANES) return load_weights(type, b, at);
+  char copy[4 * LANES] = {0};
+  if (count > 0) memcpy(copy, b + weight_bytes(type, at), weight_bytes(type, count));
+  return load_weights(type, copy, 0);
+}
+
+/* Half `h` of row `d` of a panel, less its zero points. */
+INLINE Vector load_from_panel(const int type, const char *panel, int64_t d, int h, Vector zero) {
+  if (type == UINT4) {
+    Integers both = widen_uint8(panel + d * LANES);
+    return to_floats(h ? both >> 4 : both & 15) - zero;
+  }
+  Vector value = load_weights(type, panel, d * WIDTH + h * LANES);
+  return type == UINT8 ? value - zero : type == PAIRS ? (Vector)((Pairs)value - (Pairs)zero) : value;
+}
+
+typedef struct {
+  Vector scales[2], zeros[2];
+  int64_t end;
+} Group;
+
+/* The group that holds row `d` of the panel at column `n`. */
+INLINE Group group_at(const MatmulCall *call, int64_t n, int64_t d) {
+  int64_t size = call->p.group_size;
+  if (!size) return (Group){.scales = {splat(1), splat(1)}, .end = call->depth};
+  int64_t index = n / WIDTH * (call->depth / size) + d / size;
+  const float *scales = call->scales + index * WIDTH, *zeros = call->zeros + index * call->p.zero_stride;
+  return (Group){{load(scales), load(scales + LANES)}, {load(zeros), load(zeros + LANES)}, (d / size + 1) * size};
+}
+
+/* Writes `count` rows of the panel at column `n` as float32, from row `d0` on. */
+INLINE void expand(const MatmulCall *call, const char *b, int64_t n, int64_t d0, int64_t count,
+                   float (*rows)[WIDTH], const int type) {
+  const Matmul *p = &call->p;
+  if (p->layout == PANELS) {
+    const char *panel = b + weight_bytes(type, n * call->depth);
+    for (int64_t d = d0; d < d0 + count;) {
+      Group group = group_at(call, n, d);
+      for (; d < MIN(group.end, d0 + count); d++)
+        UNROLLED for (int h = 0; h < 2; h++) {
+          Vector value = load_from_panel(type, panel, d, h, group.zeros[h]);
+          bool is_scaled = type == INT8 || type == UINT8 || type == UINT4;
+          store(rows[d - d0] + h * LANES, is_scaled ? value * group.scales[h] : value);
+        }
+    }
+  } else if (p->layout == BY_ROW) {
+    for (int64_t d = 0, at = d0 * p->n + n; d < count; d++, at += p->n) {
+      __builtin_prefetch(b + weight_bytes(type, at + 2 * WIDTH), 0, 2);
+      for (int c = 0; c < WIDTH; c += LANES)
+        store(rows[d] + c, load_some_weights(type, b, at + c, p->n - n - c));
+    }
+  } else {
+    for (int c = 0; c < WIDTH; c++)
+      for (int64_t d = 0, at = MIN(n + c, p->n - 1) * call->depth + d0; d < count; d += LANES) {
+        Vector column = load_some_weights(type, b, at + d, count - d);
+        UNROLLED for (int lane = 0; lane < LANES; lane++) rows[d + lane][c] = column[lane];
+      }
+  }
+}
+
+#include "matmul_few_rows.h"
+
+/* Makes a copy of an inlined function for each type of weight. */
+#define FOR_THE_TYPE(function, ...)                            \
+  switch (call->p.weight_type) {                               \
+    case FLOAT32: function(__VA_ARGS__, FLOAT32); break;       \
+    case BFLOAT16: function(__VA_ARGS__, BFLOAT16); break;     \
+    case FLOAT16: function(__VA_ARGS__, FLOAT16); break;       \
+    case INT8: function(__VA_ARGS__, INT8); break;             \
+    case UINT8: function(__VA_ARGS__, UINT8); break;           \
+    case UINT4: function(__VA_ARGS__, UINT4); break;           \
+    case PAIRS: function(__VA_ARGS__, PAIRS); break;           \
+  }
+
+static void find_rows(const Matmul *p, const Block *block, const float **starts) {
+  int64_t line = block->m0 / p->width, x = block->m0 % p->width;
+  int64_t image = line / p->height, y = line % p->height;
+  for (int64_t m = block->m0; m < block->m1; m++) {
+    *starts++ = block->a + image * p->image_stride + y * p->y_stride + x * p->x_stride;
+    if (++x == p->width && (x = 0, ++y == p->height)) y = 0, image++;
+  }
+}
+
+static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
+  const Matmul *p = &call->p;
+  const float *starts[BLOCK_ROWS];
+  find_rows(p, block, starts);
+  const int64_t rows = block->m1 - block->m0, tiles = CEILING(rows, ROWS), depth = call->depth;
+  const int64_t least_rows = rows / tiles, taller_tiles = rows % tiles;
+  const bool is_ready = p->layout == PANELS && p->weight_type == FLOAT32;
+  const int64_t row_bytes = p->layout == PANELS ? weight_bytes(p->weight_type, WIDTH) : 0;
+  _Alignas(64) float expanded[CHUNK][WIDTH];
+  Tile sums[BLOCK_ROWS / ROWS];
+
+  for (int64_t n = block->n0; n < block->n1; n += WIDTH)
+    for (int64_t d = 0, count; d < depth; d += count) {
+      count = is_ready ? depth : MIN(CHUNK, depth - d);
+      const char *b = block->b + (n / WIDTH * depth + d) * row_bytes;
+      if (!is_ready) FOR_THE_TYPE(expand, call, block->b, n, d, count, expanded);
+      /* The tiles share the fetching of the weights that come next. */
+      Pass pass = {starts, call->tap_offsets + d / p->k, p->k, d % p->k, count,
+                   is_ready ? (const float *)b : expanded[0], b + count * row_bytes,
+                   CEILING(row_bytes, tiles), d > 0};
+      Place at = {block->first_row + block->m0, block->first_column + n, 0, p->n - n};
+      for (int64_t t = 0; t < tiles; t++, at.row += at.rows, pass.a += at.rows) {
+        at.rows = least_rows + (t < taller_tiles);
+        float (*tile)[WIDTH] = sums[count == depth ? 0 : t];
+        (p->weight_type == PAIRS ? sum_pairs : sum_floats)(&pass, tile, at.rows);
+        if (d + count == depth) finish_tile(&call->epilogue, tile, &at);
+        pass.ahead += pass.ahead_stride * count;
+      }
+    }
+}
+
+static bool has_few_rows(const Matmul *p) {
+  bool is_plain = p->taps_y * p->taps_x == 1 && p->height * p->width == 1 && p->weight_type != PAIRS;
+  return is_plain && p->m <= (p->layout == PANELS ? 1 : p->layout == BY_ROW ? 4 : 24);
+}
+
+static void matmul_task(const void *context, int64_t task) {
+  const MatmulCall *call = context;
+  const Matmul *p = &call->p;
+  int64_t column = task % call->column_blocks, row = task / call->column_blocks % call->row_blocks;
+  int64_t item = task / call->column_blocks / call->row_blocks;
+  int64_t panels = CEILING(p->n, WIDTH), tiles = CEILING(p->m, ROWS);
+  Block block = {
+      .a = call->a + item * p->a_item_stride,
+      .b = call->b + item * p->b_item_bytes,
+      .m0 = tiles * row / call->row_blocks * ROWS,
+      .m1 = MIN(tiles * (row + 1) / call->row_blocks * ROWS, p->m),
+      .n0 = panels * column / call->column_blocks * WIDTH,
+      .n1 = MIN(panels * (column + 1) / call->column_blocks * WIDTH, p->n),
+      .first_row = item * p->item_rows,
+      .first_column = item * p->item_columns,
+  };
+  if (!has_few_rows(p)) return multiply_by_tiles(call, &block);
+  FOR_THE_TYPE(multiply_few_rows, call, &block);
+}
+
+static void pad_line(const void *context, int64_t index) {
+  const MatmulCall *call = context;
+  const Matmul *p = &call->p;
+  int64_t image = index / p->padded_lines, line = index % p->padded_lines - p->top;
+  float *padded = call->padded + index * p->padded_line_size;
+  if (line < 0 || line >= p->lines) return (void)memset(padded, 0, 4 * p->padded_line_size);
+  memset(padded, 0, 4 * p->left);
+  memcpy(padded + p->left, call->a + (image * p->lines + line) * p->line_size, 4 * p->line_size);
+  memset(padded + p->left + p->line_size, 0, 4 * (p->padded_line_size - p->left - p->line_size));
+}
+
+/* Operands: the parameters, a, b, the layer if any, scales and zeros if any, the epilogue's. */
+static void *matmul(FFI_CallFrame *frame) {
+  FFI_Buffer **operand = frame->args.args;
+  MatmulCall call;
+  const Matmul *p = memcpy(&call.p, (*operand++)->data, sizeof(Matmul));
+  call.epilogue = read_epilogue(frame, sizeof(Matmul), p->columns);
+  call.a = (*operand++)->data;
+  call.b = (*operand++)->data;
+  if (p->layers) {
+    int64_t layer = *(int64_t *)(*operand++)->data;
+    call.b += MAX(0, MIN(layer, p->layers - 1)) * p->layer_bytes;
+  }
+  if (p->group_size) call.scales = operand[0]->data, call.zeros = operand[1]->data;
+  call.depth = p->taps_y * p->taps_x * p->k;
+  for (int64_t y = 0, tap = 0; y < p->taps_y; y++)
+    for (int64_t x = 0; x < p->taps_x; x++)
+      call.tap_offsets[tap++] = y * p->tap_y_stride + x * p->tap_x_stride;
+
+  /* Reading a weight costs about as much as 8 multiplications, and writing a result 16. */
+  int64_t threads = useful_threads(frame, p->items * (p->m + 8) * p->n * (call.depth + 16));
+  if (p->lines) {
+    int64_t lines = p->m / (p->height * p->width) * p->padded_lines;
+    call.padded = frame->rets.rets[1]->data;
+    parallel_for(frame, lines * p->padded_line_size < 16384 ? 1 : threads, lines, pad_line, &call);
+    call.a = call.padded;
+  }
+
+  /* Rows of `b` are best read in long pieces. */
+  bool streams = p->layout == BY_ROW && has_few_rows(p);
+  int64_t wanted = CEILING(threads * (threads == 1 || streams ? 1 : TASKS_PER_THREAD), p->items);
+  int64_t row_bytes = 4 * (p->taps_y * p->taps_x == 1 ? p->k : MIN(call.depth, 2 * p->x_stride + 1));
+  int64_t tiles = CEILING(p->m, ROWS), panels = CEILING(p->n, WIDTH);
+  int64_t block_tiles = MAX(8, MIN(BLOCK_BYTES / row_bytes, BLOCK_ROWS) / ROWS);
+  call.row_blocks = CEILING(tiles, block_tiles);
+  /* Threads divide the larger of the two operands between them, and each reads all of the other. */
+  if (p->m > p->n || panels < threads) call.row_blocks = MAX(call.row_blocks, MIN(wanted, tiles));
+  call.column_blocks = MIN(CEILING(wanted, call.row_blocks), panels);
+  parallel_for(frame, threads, p->items * call.row_blocks * call.column_blocks, matmul_task, &call);
+  return NULL;
+}

@@ -1,0 +1,43 @@
+/* The extension module pjrtctx._kernels._native. _native.pyi has its Python signature. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "kernel.h"
+
+extern const InstructionSet avx2, avx512, neon;
+
+static const InstructionSet *best_instruction_set(void) {
+#if defined(EMULATED) /* a test builds another processor's kernels from portable code */
+  extern const InstructionSet emulated;
+  return &emulated;
+#elif defined(__x86_64__) && !defined(_WIN32)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return NULL;
+  bool is_wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                 __builtin_cpu_supports("avx512vl");
+  return is_wide ? &avx512 : &avx2;
+#elif defined(__aarch64__) && !defined(_WIN32)
+  return &neon;
+#else
+  return NULL;
+#endif
+}
+
+static PyObject *instruction_set(PyObject *module, PyObject *unused) {
+  const InstructionSet *set = best_instruction_set();
+  if (!set) Py_RETURN_NONE;
+  PyObject *exports = PyList_New(0);
+  for (const Export *each = set->exports; exports && each->name; each++) {
+    PyObject *entry = Py_BuildValue("ssK", each->name, each->members,
+                                    (unsigned long long)(uintptr_t)each->handler);
+    if (!entry || PyList_Append(exports, entry) < 0) Py_CLEAR(exports);
+    Py_XDECREF(entry);
+  }
+  return Py_BuildValue("siN", set->name, set->panel_width, exports);
+}
+
+static PyMethodDef functions[] = {{"instruction_set", instruction_set, METH_NOARGS, NULL}, {NULL}};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "pjrtctx._kernels._native", NULL, -1,
+                                 functions};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&definition); }

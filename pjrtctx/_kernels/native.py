@@ -1,0 +1,27 @@
+"""The C side of the kernels, as it was built for this processor. Importing this needs no jaxlib."""
+
+from pjrtctx._compiler.sites import RESERVED_PREFIX
+from pjrtctx._kernels import _native
+
+# A processor that we have no kernels for has no name here, and XLA does all of its work.
+INSTRUCTION_SET, PANEL_WIDTH, _exports = _native.instruction_set() or (None, 0, [])
+
+HANDLERS = {RESERVED_PREFIX + name: address for name, _, address in _exports if address}
+_MEMBERS = {name: members.replace(",", " ").split() for name, members, _ in _exports}
+_CHOICES = {
+    member: number
+    for members in _MEMBERS.values()
+    for number, member in enumerate(members)
+    if member.isupper()
+}
+
+
+def struct(name: str, **fields: int | str) -> list[int]:
+    """Returns the integers of a kernel's parameters, or of another struct that the C declares.
+
+    A string stands for the member of an enum that has that name. A field that is left out is zero.
+    """
+    values = [fields.pop(member, 0) for member in _MEMBERS[name]]
+    if fields:
+        raise TypeError(f"the struct {name} has no fields {list(fields)}")
+    return [_CHOICES[value] if isinstance(value, str) else int(value) for value in values]

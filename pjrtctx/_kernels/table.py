@@ -1,0 +1,25 @@
+"""The kernel table. table.h lists the handlers that these kernels call.
+
+Kernels take their sums in another order than XLA does, which changes rounding.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pjrtctx._compiler.ir import matmuls
+from pjrtctx._compiler.ir.constants import ConstantAnalysis
+from pjrtctx._compiler.ir.mlir import Operation
+from pjrtctx._kernels import convolution, matmul
+
+
+class Kernel(NamedTuple):
+    name: str
+    operations: tuple[str, ...]  # where its pattern can start
+    rewrite: Callable[[Operation, ConstantAnalysis], None]  # which leaves alone what it declines
+
+
+# An earlier kernel has the first choice.
+KERNELS = (
+    Kernel("convolution", ("stablehlo.convolution",), convolution.rewrite),
+    Kernel("matmul", matmuls.NAMES, matmul.rewrite),
+)

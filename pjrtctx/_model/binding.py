@@ -1,0 +1,128 @@
+"""Matches a model's file with its weights, and works out the order of the program's inputs.
+
+Nothing is compiled or uploaded here.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pjrtctx import _formats
+from pjrtctx._compiler.spec import CompileSpec
+from pjrtctx._errors import ArgumentError, LoadError
+from pjrtctx._files import reading
+from pjrtctx._formats import bundle
+from pjrtctx._formats.model_file import Request
+from pjrtctx._model import symbols
+from pjrtctx._runtime.compiler import Compiler
+from pjrtctx._signature import Parameter, program_inputs
+from pjrtctx._weights import matching
+from pjrtctx._weights.checkpoints import open_checkpoint
+from pjrtctx._weights.store import Weight
+from pjrtctx._weights.tensor import Tensor
+
+Shapes = tuple[tuple[int, ...], ...]
+
+ALWAYS_PACKED_BYTES = 16 * 2**20
+
+
+class Binding:
+    """A model's file, with each of its arguments either bound to weights or left to the caller.
+
+    Attributes:
+        free: The parameters that stay in the call.
+        passed: Their arrays that the program takes, in the program's order.
+        weights: The program's other inputs, by their position.
+    """
+
+    def __init__(
+        self, path: Path, request: Request, weights: Any = None, donate: Sequence[int] = ()
+    ) -> None:
+        self.path, self.file = path, _formats.read(path, request)
+        self.parameters = self.file.parameters()
+        self.free, tensors = self._match(weights)
+        tensors |= self.file.constants
+        self.weights = {at: Weight(tensors[at]) for at in sorted(tensors)}
+        self.names = dict.fromkeys(self.file.constants, "a constant")
+        self.names |= {at: spec.name for at, spec in program_inputs(self.parameters).items()}
+        self.passed = dict(sorted(program_inputs(self.free).items()))
+        self.is_symbolic = symbols.any_in(program_inputs(self.parameters).values())
+        self._donated = self._donated_inputs(donate)
+
+    def likely_weights(self) -> list[Parameter]:
+        """Guesses which arguments are weights.
+
+        They are the bound ones if there are any, and otherwise the first of several arguments if
+        it is a dict or a list.
+        """
+        if bound := self._bound():
+            return bound
+        has_collection = len(self.free) > 1 and isinstance(self.free[0].tree, dict | list)
+        return self.free[:1] if has_collection else []
+
+    def require(self, target: str) -> None:
+        """Raises LoadError if the model was not exported for this target."""
+        if (platforms := self.file.platforms) and target not in platforms:
+            raise LoadError(
+                f"it was exported for {', '.join(platforms)}, and this platform is {target}. "
+                f"Export it again with jax.export.export(f, platforms={[*platforms, target]}), or "
+                f"choose the platform with ctx.platform({platforms[0]!r})"
+            )
+
+    def spec(
+        self, compiler: Compiler, shapes: Shapes, resident: Collection[int] = ()
+    ) -> CompileSpec:
+        """Returns the CompileSpec for a call in which `passed` have these shapes."""
+        tensors = {at: weight.tensor for at, weight in self.weights.items()}
+        every = dict(zip(self.passed, shapes, strict=True))
+        every |= {at: tensor.shape for at, tensor in tensors.items()}
+        # Packing briefly needs two copies of a tensor. Very large tensors are left unpacked, so
+        # that they do not set the load's peak memory.
+        most = max(ALWAYS_PACKED_BYTES, sum(each.nbytes for each in tensors.values()) // 5)
+        return compiler.spec(
+            shapes=tuple(every[at] for at in sorted(every)) if self.is_symbolic else None,
+            donate=self._donated,
+            weights=tuple(tensors),
+            in_place=tuple(at for at in tensors if at in resident or tensors[at].nbytes > most),
+        )
+
+    def save(self, path: Path, with_weights: bool, native: Mapping[str, bytes]) -> None:
+        """Writes a bundle. Constants are always stored, and weights only if `with_weights`."""
+        bound = self._bound() if with_weights else []
+        if with_weights and not bound and not self.file.constants and self.likely_weights():
+            raise ArgumentError("no weights were given to the model, so none can go in the bundle")
+        tensors = {at: self.weights[at].current() for at in program_inputs(bound)}
+        file = replace(
+            self.file,
+            names=tuple(each.name for each in self.parameters if not each.keyword),
+            constants={at: self.weights[at].current() for at in self.file.constants},
+            bound=(tuple(each.name for each in bound), tensors),
+            native=native,
+        )
+        bundle.write(file, path)
+
+    def _bound(self) -> list[Parameter]:
+        free = {each.name for each in self.free}
+        return [each for each in self.parameters if each.name not in free]
+
+    def _match(self, weights: Any) -> tuple[list[Parameter], dict[int, Tensor]]:
+        checkpoint = self.file.weights if weights is None else open_checkpoint(weights)
+        if checkpoint is not None:
+            return matching.match(self.parameters, checkpoint)
+        names, tensors = self.file.bound or ((), {})
+        wanted = program_inputs(each for each in self.parameters if each.name in names)
+        if wanted.keys() != tensors.keys() or not all(
+            matching.fits(tensors[at], spec) for at, spec in wanted.items()
+        ):
+            with reading(self.path):
+                raise LoadError("it is damaged: its weights are not those of its arguments")
+        return [each for each in self.parameters if each.name not in names], dict(tensors)
+
+    def _donated_inputs(self, donate: Sequence[int]) -> tuple[int, ...]:
+        if donate and max(donate) >= len(self.free):
+            raise ArgumentError(
+                f"cannot donate argument {max(donate)}: with its weights bound, the model takes "
+                f"{len(self.free)} by position"
+            )
+        return tuple(program_inputs(self.free[index] for index in donate))

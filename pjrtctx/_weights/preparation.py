@@ -1,0 +1,180 @@
+"""Carries out a weight plan: makes each form that the store does not have yet."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pjrtctx._compiler.spec import Form
+from pjrtctx._drivers._native import release_free_memory
+from pjrtctx._drivers.buffer import Buffer
+from pjrtctx._dtypes import Array
+from pjrtctx._errors import ArgumentError
+from pjrtctx._progress import progress
+from pjrtctx._runtime.native_code import Compiled
+from pjrtctx._runtime.sharded import Placement
+from pjrtctx._spec import Signature, TensorSpec
+from pjrtctx._weights import upload
+from pjrtctx._weights.evaluate import LOSSLESS, evaluate
+from pjrtctx._weights.store import Entry, Weight
+from pjrtctx._weights.tensor import Tensor
+
+if TYPE_CHECKING:
+    from pjrtctx._weights.attach import BoundWeights
+
+REREAD_BYTES = 2**20  # a smaller weight is not worth reading from its file a second time
+
+
+class Preparation:
+    """One run of a plan. It holds each intermediate array only until its last use."""
+
+    def __init__(
+        self, bound: "BoundWeights", compiled: Compiled, splits: Sequence[Placement]
+    ) -> None:
+        self._bound, self._compiled, self._forms = bound, compiled, compiled.info.plan.forms
+        self._inputs = compiled.info.plan.inputs
+        self._splits: Sequence[Placement | None] = splits or [None] * len(self._inputs)
+        self._values: dict[int, Tensor] = {}
+        self._keys: list[str] = []
+        self._origins: list[int] = []  # for each form, the largest that it starts from
+        for index, form in enumerate(self._forms):
+            self._keys.append(self._key(form))
+            starts = [self._origins[operand] for operand in form.operands]
+            self._origins.append(max(starts, key=self._nbytes, default=index))
+
+    def run(self) -> list[Entry]:
+        release_free_memory()
+        bound, device = self._bound, self._bound.device
+        keys = [
+            (self._keys[i], way or device)
+            for i, way in zip(self._inputs, self._splits, strict=True)
+        ]
+        entries = {at: e for at, key in enumerate(keys) if (e := bound.store.entries.get(key))}
+        missing = [at for at in range(len(keys)) if at not in entries]
+        # A step holds a weight twice, so the largest go first, while little else is loaded.
+        origins = [self._origins[index] for index in self._inputs]
+        missing.sort(key=lambda at: (-self._nbytes(origins[at]), origins[at]))
+        seen: set[int] = set()
+        steps = {at: self._not_yet_planned(self._inputs[at], seen) for at in missing}
+        uses = Counter(operand for index in seen for operand in self._forms[index].operands)
+        uses.update(self._inputs[at] for at in missing)
+        as_they_are = {self._inputs[at] for at in range(len(keys))}
+        with progress(
+            "Loading weights", sum(self._nbytes(self._inputs[a]) for a in missing)
+        ) as advance:
+            for at in missing:
+                for index in steps[at]:
+                    self._values[index] = self._compute(self._forms[index])
+                    self._release(self._forms[index].operands, uses)
+                index = self._inputs[at]
+                buffer = self._upload(self._values[index], self._splits[at])
+                self._release([index], uses)
+                entries[at] = bound.remember(keys[at], buffer, self._chain(index))
+                self._anchor(index, entries[at], as_they_are)
+                advance(self._nbytes(index))
+        ordered = [entries[at] for at in range(len(keys))]
+        for index, entry in zip(self._inputs, ordered, strict=True):
+            self._anchor(index, entry, as_they_are)
+        self._drop_replaced(ordered)
+        release_free_memory()
+        return ordered
+
+    def _key(self, form: Form) -> str:
+        if form.operation == "weight":
+            return self._weight(form).identity
+        what: object = form.attributes
+        if form.operation == "constant":
+            what = self._compiled.info.plan.constant_digests[form.attributes[0]]
+        elif form.operation == "program":
+            what = self._compiled.digests[1 + form.attributes[0]]
+        operands = [self._keys[operand] for operand in form.operands]
+        described = repr((form.operation, what, form.shape, form.dtype.num, operands))
+        return hashlib.sha256(described.encode()).hexdigest()
+
+    def _not_yet_planned(self, index: int, seen: set[int]) -> list[int]:
+        found, pending = [], [index]
+        while pending:
+            if (index := pending.pop()) not in seen:
+                seen.add(index)
+                found.append(index)
+                pending += self._forms[index].operands
+        return sorted(found)
+
+    def _compute(self, form: Form) -> Tensor:
+        if form.operation == "weight":
+            return self._weight(form).current()
+        if form.operation == "constant":
+            data = np.frombuffer(self._compiled.constants[form.attributes[0]], form.dtype)
+            array = np.broadcast_to(data[0], form.shape) if data.size == 1 else data
+            return Tensor(form.shape, form.dtype, array.reshape(form.shape))
+        if form.operation == "program":
+            return Tensor(form.shape, form.dtype, self._launch(form))
+        return Tensor(form.shape, form.dtype, evaluate(form, list(map(self._array, form.operands))))
+
+    def _array(self, index: int) -> Array:
+        tensor = self._values[index]
+        if isinstance(tensor.content, np.ndarray) and tensor.content.dtype == tensor.dtype:
+            return np.asarray(tensor.content)
+        self._values[index] = tensor._replace(content=(array := tensor.read()))
+        return array
+
+    def _launch(self, form: Form) -> Buffer:
+        buffers = tuple(self._upload(self._values[index], None) for index in form.operands)
+        inputs = tuple(TensorSpec("", each.shape, each.dtype) for each in buffers)
+        signature = Signature(inputs, (TensorSpec("", form.shape, form.dtype),))
+        launcher = self._compiled.programs[1 + form.attributes[0]].launcher(signature, {})
+        if (results := launcher.start(buffers)) is None:
+            raise ArgumentError("a weight was deleted or donated while the model was loading")
+        return results[0].wait()
+
+    def _upload(self, tensor: Tensor, split: Placement | None) -> Buffer:
+        if split is None:
+            return upload.upload(self._bound.backend, tensor, self._bound.device)
+        value = tensor.read() if callable(tensor.content) else tensor.content
+        return split.convert(self._bound.backend.client, value, "a weight").wait()
+
+    def _release(self, indices: Sequence[int], uses: Counter[int]) -> None:
+        for index in indices:
+            uses[index] -= 1
+            if not uses[index]:
+                del self._values[index]
+
+    def _chain(self, index: int) -> list[Form]:
+        """Returns the forms from a weight to this one, or none if they cannot be undone."""
+        chain = [self._forms[index]]
+        while chain[-1].operation in LOSSLESS:
+            chain.append(self._forms[chain[-1].operands[0]])
+        is_whole = all(device.is_local for device in self._bound.devices)
+        return chain[::-1] if chain[-1].operation == "weight" and is_whole else []
+
+    def _anchor(self, index: int, entry: Entry, as_they_are: set[int]) -> None:
+        """Makes a lossless entry the copy that its weight keeps, which frees any earlier one."""
+        if not (chain := self._chain(index)):
+            return
+        weight = self._weight(chain[0])
+        if len(chain) == 1 or self._origins[index] not in as_they_are:
+            weight.anchor = entry
+            weight.let_go()
+
+    def _drop_replaced(self, entries: Sequence[Entry]) -> None:
+        """Frees a snapshot that other forms have replaced, if its file can give it again."""
+        made_from: dict[int, list[Entry]] = {}
+        for index, entry in zip(self._inputs, entries, strict=True):
+            made_from.setdefault(self._origins[index], []).append(entry)
+        for origin, derived in made_from.items():
+            if self._forms[origin].operation == "weight" and self._nbytes(origin) >= REREAD_BYTES:
+                weight = self._weight(self._forms[origin])
+                size = sum(math.prod(e.buffer.shape) * e.buffer.dtype.itemsize for e in derived)
+                is_replaced = weight.anchor not in derived and 2 * size >= self._nbytes(origin)
+                if weight.tensor.place and is_replaced:
+                    weight.anchor, weight.derived = None, derived
+
+    def _weight(self, form: Form) -> Weight:
+        return self._bound.weights[form.attributes[0]]
+
+    def _nbytes(self, index: int) -> int:
+        form = self._forms[index]
+        return math.prod(form.shape) * form.dtype.itemsize
