@@ -28,7 +28,7 @@ from pjrtctx._compiler.legalize import (
     shapes,
     versions,
 )
-from pjrtctx._compiler.optimize import batch_norm, channels_last, loops, matmuls, regions
+from pjrtctx._compiler.optimize import batch_norm, channels_last, loops, matmuls, outline, regions
 from pjrtctx._compiler.spec import CompileSpec, Lowered, ProgramInfo
 from pjrtctx._errors import ArgumentError, CompileError
 from pjrtctx._kernels.table import KERNELS, Kernel
@@ -106,6 +106,8 @@ def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Out
         for each in (module, *steps):
             xla_options |= errata.apply(each, spec.stablehlo_version, on_cpu)
         dump("errata", module)
+        if on_cpu and signature.device_count == 1:
+            outline.apply(module)
 
         names = {operation.name for operation in mlir.walk(module)}
         free = sorted(set(range(len(signature.inputs))) - set(spec.weights))

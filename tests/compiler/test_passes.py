@@ -14,6 +14,7 @@ from jax import lax
 from support import WHOLE, floats, held_bytes
 
 from pjrtctx import CompileOptions, export
+from pjrtctx._compiler.optimize import outline
 from pjrtctx._targets.cpu import Cpu
 
 WITHOUT_KERNELS = tuple(name for name in Cpu.passes if name != "kernels")
@@ -283,3 +284,21 @@ def test_a_convolution_with_one_output_channel_keeps_its_size(load):
     assert held_bytes(model) == weights["k"].nbytes
     expected = lax.conv(image, weights["k"], (1, 1), "SAME")
     np.testing.assert_allclose(model.run(image), expected, atol=1e-3)
+
+
+def test_a_long_program_is_cut_into_functions(cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(outline, "LONG_PROGRAM", 5)
+    monkeypatch.setattr(outline, "STEPS_PER_FUNCTION", 3)
+    weights, x, seen = list(floats(12, 8, 8) / 3), floats(2, 8), []
+
+    def function(ws, x, tap=lambda x: export.tap("seen", x)):
+        first = x
+        for w in ws:
+            x = lax.fori_loop(0, 2, lambda _, x, w=w: jnp.tanh(x @ w + 1), x) + first * 2
+            tap(x)
+        return x, first
+
+    export.save(function, tmp_path / "m", weights, x)
+    model, expected = cpu.load(tmp_path / "m", weights=weights, callbacks={"seen": seen.append}), []
+    np.testing.assert_allclose(model.run(x), function(weights, x, expected.append), atol=1e-4)
+    np.testing.assert_allclose(seen, expected, atol=1e-4)

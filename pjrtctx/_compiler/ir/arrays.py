@@ -17,7 +17,7 @@ ELEMENTWISE = frozenset(
         *("exponential_minus_one", "is_finite", "round_nearest_even", "sine", "cosine"),
     )
 )
-_MOVES = ("stablehlo.broadcast_in_dim", "stablehlo.transpose", "stablehlo.reshape")
+MOVES = ("stablehlo.broadcast_in_dim", "stablehlo.transpose", "stablehlo.reshape")
 
 
 def nbytes(value: Value) -> float:
@@ -142,7 +142,7 @@ def select(condition: Value, chosen: Value, other: Value) -> Value:
 
 def splat(value: Value) -> float | None:
     """The number in every element of `value`, if it is plainly a real constant."""
-    while op := mlir.producer(value, *_MOVES):
+    while op := mlir.producer(value, *MOVES):
         value = op.operands[0]
     constant = mlir.producer(value, "stablehlo.constant")
     if constant is None or not _is_splat(constant):

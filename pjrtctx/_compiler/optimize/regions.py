@@ -12,12 +12,12 @@ def close(main: Operation) -> None:
     for op in operations_in_order(main):
         if len(op.regions) and op.name not in CONTROL_FLOW:
             *pending, _ = mlir.walk(op)
-            inside = {op, *pending}
+            inside = {value for each in pending for value in each.results}
             while pending:
                 user = pending.pop()
                 for index, operand in enumerate(user.operands):
-                    if (source := mlir.producer(operand)) and source not in inside:
+                    if (source := mlir.producer(operand)) and operand not in inside:
                         with ir.InsertionPoint(user):
                             pending.append(copy := source.clone().operation)
                         user.operands[index] = copy.results[operand.result_number]
-                        inside.add(copy)
+                        inside.update(copy.results)
