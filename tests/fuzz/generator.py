@@ -393,6 +393,7 @@ def sort(b, x):
         )
 
     def compute(value):
+        require(not np.isnan(widened(value)).any())  # whose place would be undefined
         return np.sort(widened(value), axis).astype(x.dtype)
 
     return Node(compute(x.value), "operation", [x], compute, write)

@@ -107,6 +107,18 @@ ERRATA = (
         fixed_in=NEVER,
     ),
     Erratum(
+        "",
+        "Negative constants are compared, and the comparison does not say that it is signed",
+        "compare",
+        arithmetic.state_signedness,
+    ),
+    Erratum(
+        "",
+        "A clamp's lower bound is above its upper bound, and a maximum follows",
+        "clamp",
+        arithmetic.hide_crossed_bounds,
+    ),
+    Erratum(
         "openxla/stablehlo#2971",
         "A constant integer is divided by zero",
         "divide remainder",

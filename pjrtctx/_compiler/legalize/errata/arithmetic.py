@@ -45,6 +45,21 @@ def keep_nans(op: Operation) -> None:
         barriers.hide_operand(op, 0)
 
 
+def state_signedness(op: Operation) -> None:
+    """StableHLO's folder compares integers as unsigned unless it is told otherwise."""
+    element, stated = op.operands[0].type.element_type, mlir.attribute(op, "compare_type")
+    is_signed = isinstance(element, ir.IntegerType) and element.is_signless and element.width > 1
+    if is_signed and (stated is None or "NOTYPE" in str(stated)):
+        op.attributes["compare_type"] = stablehlo.ComparisonTypeAttr.get("SIGNED")
+
+
+def hide_crossed_bounds(op: Operation) -> None:
+    """XLA assumes that a clamp's result is at least its lower bound."""
+    low, high = arrays.splat(op.operands[0]), arrays.splat(op.operands[2])
+    if low is None or high is None or not low <= high:
+        barriers.hide(op.result)
+
+
 def keep_division(op: Operation) -> None:
     is_integer = isinstance(op.result.type.element_type, ir.IntegerType)
     may_be_zero = is_integer and not arrays.splat(op.operands[1])
