@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
+from pjrtctx import _hub
 from pjrtctx._atomic import replacing
 from pjrtctx._errors import ArgumentError, LoadError
 from pjrtctx._targets.system import file_identity
@@ -15,7 +16,18 @@ from pjrtctx._targets.system import file_identity
 HEAD_BYTES = 4096
 MAX_JSON_BYTES = 100 * 2**20
 
-_TENSORFLOW = "a TensorFlow model, which is unsupported"
+_CONVERT = "which must be converted to ONNX first:"
+_TF2ONNX = f"{_CONVERT} `python -m tf2onnx.convert --%s PATH --output model.onnx`"
+_SAVED_MODEL = f"a TensorFlow SavedModel, {_TF2ONNX % 'saved-model'}"
+_KERAS = f"a Keras model, {_CONVERT} `keras.saving.load_model(path).export('model.onnx', 'onnx')`"
+_PYTORCH = (
+    f"a PyTorch file, whose pickles are never loaded, and {_CONVERT} build the module, load the "
+    "file into it, and call `torch.onnx.export(module, example_inputs, 'model.onnx')`"
+)
+_PT2 = (
+    f"a PyTorch exported program, {_CONVERT} "
+    "`torch.onnx.export(torch.export.load(path), f='model.onnx')`"
+)
 
 _FOREIGN = (
     (rb"\Z", "empty"),
@@ -24,10 +36,16 @@ _FOREIGN = (
     (rb"(?s).{8}\{\s*\"", "a safetensors file, which holds only weights"),
     (rb"\x93NUMPY", "a single NumPy array"),
     (rb"(?s)PK\x03\x04.*\.npy", "a NumPy npz archive, which holds only arrays"),
-    (rb"(?s)PK\x03\x04.*keras_version", _TENSORFLOW),
-    (rb"PK\x03\x04", "a zip archive or a PyTorch checkpoint, whose pickles are never loaded"),
-    (rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", "an ONNX model, which is unsupported"),
-    (rb"(?s)\x08\x01\x12|.{4}TFL3|\x89HDF|\x0a.{2,300}\x12\x0bPlaceholder", _TENSORFLOW),
+    (rb"(?s)PK\x03\x04.*keras_version", _KERAS),
+    (rb"(?s)PK\x03\x04.*(archive_format|serialized_|/data/weights/|/models/model)", _PT2),
+    (rb"(?s)PK\x03\x04.*(\.pkl|/data/|/code/)|\x80\x02\x8a\x0al\xfc\x9c", _PYTORCH),
+    (rb"PK\x03\x04", "a zip archive: unpack it first"),
+    (rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", "an ONNX model"),
+    (rb"\x08\x01\x12", _SAVED_MODEL),
+    (rb"(?s).{4}TFL3", f"a TensorFlow Lite model, {_TF2ONNX % 'tflite'}"),
+    (rb"(?s).{4}ORTM", "in ONNX Runtime's own format: load the ONNX file that it was made from"),
+    (rb"\x89HDF", _KERAS),
+    (rb"(?s)\x0a.{2,300}\x12\x0bPlaceholder", f"a TensorFlow graph, {_TF2ONNX % 'graphdef'}"),
     (rb"GGUF", "a GGUF model, which is unsupported"),
     (rb"\s*HloModule", "XLA's HLO text, not StableHLO"),
     (rb"(?s)\xff\xfe.\0|\xfe\xff\0", "UTF-16 text: save it as UTF-8"),
@@ -41,6 +59,14 @@ def as_path(path: Any, what: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"{what} must be a path, not {type(path).__name__}")
     return Path(os.fsdecode(path))
+
+
+def to_read(path: Any, what: str) -> Path:
+    """Like `as_path`, but downloads a file or a folder that is given as `hf://owner/repo/path`."""
+    local = as_path(path, what)
+    if local.parts[:1] != ("hf:",):
+        return local
+    return _hub.download(local.parts[1:])
 
 
 @contextmanager
@@ -80,6 +106,7 @@ def inside(folder: Path, name: str) -> Path:
     as_on_windows = PureWindowsPath(name)  # which takes both kinds of slash
     if as_on_windows.anchor or ".." in as_on_windows.parts or not name.isprintable():
         raise LoadError(f"it names {name!r}, which is not a file inside its folder")
+    _hub.fetch_beside(folder, name)
     return folder / name
 
 
@@ -121,6 +148,6 @@ def foreign(head: bytes) -> str:
 
 def foreign_folder(folder: Path) -> str:
     if (folder / "saved_model.pb").exists():
-        return _TENSORFLOW
+        return _SAVED_MODEL
     listed = ", ".join(sorted(each.name for each in folder.iterdir())[:8])
     return f"a folder, but not torch_xla's; name the model's file in it ({listed or 'it is empty'})"

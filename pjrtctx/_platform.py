@@ -126,15 +126,18 @@ class Platform:
         options: CompileOptions | None = None,
         trust_native: bool = False,
         function: str | None = None,
+        buckets: Mapping[str, Iterable[int]] | None = None,
     ) -> "Model":
         """Loads a model and binds its weights. A model with static shapes is also compiled.
 
         Models whose weights come from the same unchanged file share one copy of them.
 
         Args:
-            path: A file from `jax.export` or torchax, a torch_xla folder, StableHLO or a bundle.
+            path: An ONNX file, a file from `jax.export` or torchax, a torch_xla folder, StableHLO
+                or a bundle. `hf://owner/repo/path` names a file on the Hugging Face Hub.
             weights: A safetensors or npz file, a folder of safetensors, or a dict or list of
-                arrays. The arguments that these fill are left out of the model's call.
+                arrays. The arguments that these fill are left out of the model's call. They also
+                replace an ONNX model's initializers of the same name.
             callbacks: A Python function for each custom call that should reach Python, by name.
             device: The device to run on.
             devices: The devices of a program that needs several, in the program's order.
@@ -143,6 +146,9 @@ class Platform:
             trust_native: Whether to run a bundle's native code, which can do whatever any program
                 can. Otherwise the bundle is compiled again.
             function: The function to load, from a file that has several.
+            buckets: For some symbolic dimensions, the only sizes to compile, as in
+                `{"sequence_length": [16, 32, 64]}`. Inputs are padded with zeros up to the next
+                one, and results are cut back. The default is what a bundle has stored.
 
         Returns:
             The Model.
@@ -155,11 +161,12 @@ class Platform:
         from pjrtctx import _files as files
         from pjrtctx._formats.model_file import Request
         from pjrtctx._model.binding import Binding
+        from pjrtctx._model.buckets import Buckets
         from pjrtctx._model.model import Model
         from pjrtctx._model.specializations import Specializations
 
         compiler = self._compiler(callbacks, device, devices, options)
-        path = files.as_path(path, "the model")
+        path = files.to_read(path, "the model")
         if not isinstance(function, str | None):
             raise ArgumentError(f"function must be a name, not {type(function).__name__}")
         with phase("read"):
@@ -167,7 +174,8 @@ class Platform:
             binding = Binding(path, request, weights, _positions(donate))
         with files.reading(path):
             binding.require(self.target)
-        return Model(Specializations(binding, compiler, self._store, trust_native is True))
+        chosen = Buckets(binding.file.buckets if buckets is None else buckets, binding)
+        return Model(Specializations(binding, compiler, self._store, trust_native is True), chosen)
 
     def load_weights(self, source: Any, device: Device | int | None = None) -> dict[str, Buffer]:
         """Copies every tensor of a checkpoint to a device, for code that needs them as Buffers.

@@ -7,9 +7,18 @@ from pjrtctx._dtypes import DType
 
 Shape = tuple[int | str, ...]
 
+ANY_RANK = ("...",)  # the shape of an array of which the model does not even give the rank
+
+
+class Name(str):
+    """A symbolic size that is only a name, as in ONNX, even if it looks like an expression."""
+
 
 class TensorSpec(NamedTuple):
-    """An input or output. A size that is a string is symbolic."""
+    """The name, shape and dtype of one of a model's inputs or outputs.
+
+    A size that is a string is symbolic. The shape `("...",)` stands for any shape.
+    """
 
     name: str
     shape: Shape

@@ -92,3 +92,11 @@ def load(cpu, tmp_path):
         return model, latest.read_text()
 
     return load
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def accelerator_or_cpu(request, _isolated_environment):
+    with Context() as ctx:
+        platform = ctx.platform("cpu") if request.param == "cpu" else ctx.auto_platform()
+        assert (platform.target == "cpu") == (request.param == "cpu")
+        yield platform

@@ -122,6 +122,8 @@ def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Out
             calls=custom_calls.needed(module),
             plan=plan,
             xla_options=xla_options,
+            cuts=lowered.cuts,
+            checks=lowered.checks,
         )
         programs = [versions.serialize(each, version) for each in (module, *steps)]
         return Output(info, programs, constants)

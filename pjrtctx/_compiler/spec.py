@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pjrtctx._compiler.sites import Site
 from pjrtctx._dtypes import DType
+from pjrtctx._errors import ArgumentError
 from pjrtctx._options import XlaOverride
 from pjrtctx._spec import Signature, TensorSpec, Tiling
 
@@ -26,6 +27,22 @@ class CompileSpec:
     donate: tuple[int, ...] = ()
     weights: tuple[int, ...] = ()  # the inputs that never change
     in_place: tuple[int, ...] = ()  # the weights that must be read where they lie, and not packed
+    known: tuple[tuple[int, str], ...] = ()  # the inputs whose values decide shapes, in hexadecimal
+
+
+class NeedsValues(ArgumentError):
+    """A source cannot be lowered until the spec has the values of the inputs at `positions`."""
+
+    def __init__(self, message: str, positions: Iterable[int]) -> None:
+        super().__init__(message)
+        self.positions = frozenset(positions)
+
+
+class Cut(NamedTuple):
+    """An output that is padded along `axis`, because its size depends on data."""
+
+    output: int
+    axis: int
 
 
 class Lowered(NamedTuple):
@@ -35,6 +52,10 @@ class Lowered(NamedTuple):
     function: str | None = None  # the entry point, if it was chosen by name
     platform_index: int | None = None  # the value of the first input of a multi-platform export
     shapes: tuple[tuple[int, ...], ...] | None = None  # to refine the code to, if it is symbolic
+    # After the model's own outputs come the true size for each cut, and then, if there are checks,
+    # the index of the first that failed, which is out of range if none did.
+    cuts: tuple[Cut, ...] = ()
+    checks: tuple[str, ...] = ()  # the message for each
 
 
 class Form(NamedTuple):
@@ -74,6 +95,8 @@ class ProgramInfo:
     calls: Mapping[str, bool]  # the other custom calls, and whether they follow XLA FFI
     plan: WeightPlan
     xla_options: Mapping[str, XlaOverride]  # that work around the compiler's faults
+    cuts: tuple[Cut, ...]  # these two are as in Lowered
+    checks: tuple[str, ...]
     tilings: tuple[Tiling, ...] = ()  # once compiled for several devices: inputs, then outputs
 
 

@@ -19,7 +19,13 @@ class Client:
         /,
     ) -> None: ...
     def _upload(
-        self, array: Array, shape: tuple[int, ...], device: object, device_handle: int, /
+        self,
+        array: Array,
+        shape: tuple[int, ...],
+        device: object,
+        device_handle: int,
+        borrows: bool = ...,
+        /,
     ) -> Any: ...
     def _has_work(self) -> bool: ...
     def _destroy_handles(self) -> None: ...
@@ -33,6 +39,7 @@ class Buffer:
     def _unpin(self) -> None: ...
 
 class Launcher:
+    overflow: Any
     def __init__(
         self,
         client: Client,

@@ -4,7 +4,7 @@ Everything here is thread-safe, and keeps alive what it needs.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -108,6 +108,9 @@ class Client(Lifetime):
     @abstractmethod
     def version(self) -> str:
         """The plugin's words for its runtime, such as CUDA's version."""
+
+    def allow_overlap(self, create_client: Callable[[], "Client"], count: int) -> None:
+        """Offers up to `count` more clients like this one, for runs that go side by side."""
 
 
 class Driver(ABC):

@@ -21,9 +21,9 @@ def fields(message: bytes) -> defaultdict[int, list[Any]]:
     """Each field's values: an int for a varint, and otherwise bytes."""
     found, at = defaultdict[int, list[Any]](list), 0
     while at < len(message):
-        tag, at = _read_varint(message, at)
+        tag, at = read_varint(message, at)
         if tag & 7 in (0, 2):
-            number, at = _read_varint(message, at)
+            number, at = read_varint(message, at)
         else:
             number = 8 if tag & 7 == 1 else 4
         found[tag >> 3].append(message[at : (at := at + number)] if tag & 7 else number)
@@ -36,13 +36,16 @@ def integers(values: Iterable[Any]) -> list[int]:
     for value in values:
         packed, at = varint(value) if isinstance(value, int) else value, 0
         while at < len(packed):
-            number, at = _read_varint(packed, at)
+            number, at = read_varint(packed, at)
             found.append(number)
     return found
 
 
-def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+def read_varint(data: Any, at: int) -> tuple[int, int]:
+    """Returns the number at `at`, and where it ends."""
     value = shift = 0
     while data[at] & 0x80:
         value, shift, at = value | (data[at] & 0x7F) << shift, shift + 7, at + 1
+        if shift > 63:
+            raise ValueError("a number has more than 64 bits")
     return value | data[at] << shift, at + 1

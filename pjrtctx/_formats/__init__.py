@@ -6,7 +6,7 @@ from typing import Protocol
 from pjrtctx._compiler.spec import no_entry_point
 from pjrtctx._errors import CompileError, LoadError
 from pjrtctx._files import foreign, foreign_folder, read_head, reading
-from pjrtctx._formats import bundle, jax_export, stablehlo, torch_xla
+from pjrtctx._formats import bundle, jax_export, onnx, stablehlo, torch_xla
 from pjrtctx._formats.model_file import ModelFile, Request
 
 
@@ -17,11 +17,11 @@ class Format(Protocol):
     def read(self, path: Path, request: Request) -> ModelFile: ...
 
 
-FORMATS: tuple[Format, ...] = (bundle, stablehlo, jax_export, torch_xla)
+FORMATS: tuple[Format, ...] = (bundle, stablehlo, jax_export, onnx, torch_xla)
 
 SUPPORTED = (
-    "pjrtctx loads files from jax.export and torchax, torch_xla's saved folders, StableHLO "
-    "text and bytecode, and its own bundles"
+    "pjrtctx loads ONNX, files from jax.export and torchax, torch_xla's saved folders, "
+    "StableHLO text and bytecode, and its own bundles"
 )
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import struct
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,8 +13,9 @@ import numpy as np
 from pjrtctx._dtypes import ELEMENT_TYPES
 from pjrtctx._errors import Error, LoadError
 from pjrtctx._files import MAX_JSON_BYTES, writing
-from pjrtctx._formats import stablehlo
+from pjrtctx._formats import onnx, stablehlo
 from pjrtctx._formats.model_file import ModelFile, Request
+from pjrtctx._formats.onnx.source import OnnxSource
 from pjrtctx._progress import progress
 from pjrtctx._signature import Leaf
 from pjrtctx._tree import MAX_DEPTH, Tree
@@ -48,7 +50,10 @@ def write(model: ModelFile, path: Path) -> None:
         put(_HEAD.pack(MAGIC, VERSION))
         manifest = {
             "program": put(model.source.portable()),
+            "language": "onnx" if isinstance(model.source, OnnxSource) else "stablehlo",
             "function": model.function,
+            "known": model.known,
+            "buckets": dict(model.buckets),
             "origin": model.producer if model.format == "bundle" else model.format,
             "platforms": model.platforms,
             "names": model.names,
@@ -112,7 +117,7 @@ def read(path: Path, request: Request) -> ModelFile:
 
 def _migrate(manifest: Any) -> None:
     """Version 1 kept constants by name, and listed them as an argument called "constants"."""
-    manifest["function"] = "main"
+    manifest |= {"language": "stablehlo", "function": "main", "known": [], "buckets": {}}
     if named := manifest["constants"]:
         del manifest["names"][index := manifest["names"].index("constants")]
         listed = manifest["args"]["tuple"].pop(index)["dict"]
@@ -125,28 +130,35 @@ def _interpret(
     tensor: Callable[[Any], Tensor],
     request: Request,
 ) -> ModelFile:
-    native = {key: section(where) for key, where in manifest["executables"].items()}
+    program = section(manifest["program"])
+    constants = {int(at): tensor(entry) for at, entry in manifest["constants"].items()}
+    weights = {int(at): tensor(entry) for at, entry in manifest["weights"].items()}
+    common: dict[str, Any] = {
+        "format": "bundle",
+        "producer": str(manifest["origin"]),
+        "native": {key: section(where) for key, where in manifest["executables"].items()},
+        "bound": (tuple(manifest["bound"]), weights),
+        "known": _shape(manifest["known"], int),
+        "buckets": {name: _shape(sizes, int) for name, sizes in manifest["buckets"].items()},
+    }
+    if manifest["language"] == "onnx":  # whose graph has the signature
+        tensors = [constants[at] for at in sorted(constants)]
+        return replace(onnx.interpret(program, tensors, request), **common)
     args, names = tuple(_tree(manifest["args"])), tuple(map(str, manifest["names"]))
     if len(args) != len(names):
         raise ValueError("the arguments do not have a name each")
     return stablehlo.wrapped(
-        section(manifest["program"]),
+        program,
         tuple(map(str, manifest["platforms"])),
         request,
-        format="bundle",
-        producer=str(manifest["origin"]),
         function=str(manifest["function"]),
-        native=native,
         args=args,
         kwargs={**_tree(manifest["kwargs"])},
         result=_tree(manifest["result"]),
         names=names,
-        constants={int(at): tensor(entry) for at, entry in manifest["constants"].items()},
-        bound=(
-            tuple(manifest["bound"]),
-            {int(at): tensor(entry) for at, entry in manifest["weights"].items()},
-        ),
+        constants=constants,
         gathers_inputs=bool(manifest["gathers_inputs"]),
+        **common,
     )
 
 

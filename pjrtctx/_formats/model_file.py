@@ -1,13 +1,14 @@
 """What every format's reader is given, and what it returns."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._runtime.source import Source
-from pjrtctx._signature import Parameter
+from pjrtctx._signature import Parameter, named_leaves
+from pjrtctx._spec import TensorSpec
 from pjrtctx._tree import Tree
 from pjrtctx._weights.tensor import Checkpoint, Tensor
 
@@ -33,13 +34,25 @@ class ModelFile:
     kwargs: Mapping[str, Tree] = field(default_factory=dict)
     result: Tree
     names: tuple[str | None, ...] = ()  # of `args`, as far as they are known
+    output_names: tuple[str, ...] = ()  # of the results, if the file names them
     gathers_inputs: bool = False  # its last argument is `([*inputs],)`, which callers may spread
 
     # Inputs that belong to no argument and are always bound, by their position in the program.
     constants: Mapping[int, Tensor] = field(default_factory=dict)
+    constant_names: Mapping[int, str] = field(default_factory=dict)
+    # Returns the model with a checkpoint's values for its constants, if the checkpoint names any.
+    override: Callable[[Checkpoint], "ModelFile | None"] | None = None
     weights: Checkpoint | None = None  # the file's own, for when the user gives none
     bound: tuple[tuple[str, ...], Mapping[int, Tensor]] | None = None  # arguments, and their inputs
     native: Mapping[str, bytes] = field(default_factory=dict)  # a bundle's, by `native_key`
+    known: tuple[int, ...] = ()  # the inputs whose values that native code was compiled for
+    buckets: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    obstacle: str | None = None  # why it cannot run on any platform
+
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        specs = tuple(spec for spec, _ in named_leaves("result", self.result))
+        renamed = zip(specs, self.output_names, strict=False)
+        return tuple(spec._replace(name=name) for spec, name in renamed) or specs
 
     def parameters(self) -> list[Parameter]:
         """Returns the parameters. One without a name of its own is called `arg0` or the like."""

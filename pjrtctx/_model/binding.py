@@ -8,19 +8,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pjrtctx import _formats
-from pjrtctx._compiler.spec import CompileSpec
+from pjrtctx import _records as records
+from pjrtctx._compiler.spec import CompileSpec, NeedsValues
 from pjrtctx._errors import ArgumentError, LoadError
 from pjrtctx._files import reading
 from pjrtctx._formats import bundle
 from pjrtctx._formats.model_file import Request
 from pjrtctx._model import symbols
+from pjrtctx._runtime.cache import Cache
 from pjrtctx._runtime.compiler import Compiler
+from pjrtctx._runtime.native_code import Compiled
 from pjrtctx._signature import Parameter, program_inputs
 from pjrtctx._weights import matching
 from pjrtctx._weights.checkpoints import open_checkpoint
 from pjrtctx._weights.store import Weight
-from pjrtctx._weights.tensor import Tensor
+from pjrtctx._weights.tensor import Checkpoint, Tensor
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -34,21 +39,33 @@ class Binding:
         free: The parameters that stay in the call.
         passed: Their arrays that the program takes, in the program's order.
         weights: The program's other inputs, by their position.
+        known: The positions of the inputs whose values have turned out to decide shapes.
     """
 
     def __init__(
         self, path: Path, request: Request, weights: Any = None, donate: Sequence[int] = ()
     ) -> None:
-        self.path, self.file = path, _formats.read(path, request)
+        self.path, self.file, self._cache = path, _formats.read(path, request), request.cache
+        checkpoint = self.file.weights if weights is None else open_checkpoint(weights)
+        if checkpoint and self.file.override and (other := self.file.override(checkpoint)):
+            changed = {name: getattr(other, name) for name in ("source", "constants")}
+            same_code = self.file.native if other.source.digest == self.file.source.digest else {}
+            self.file = replace(self.file, **changed, native=same_code)
+            checkpoint = checkpoint if checkpoint.keys() & self.file.names else None
         self.parameters = self.file.parameters()
-        self.free, tensors = self._match(weights)
+        self.free, tensors = self._match(checkpoint)
         tensors |= self.file.constants
         self.weights = {at: Weight(tensors[at]) for at in sorted(tensors)}
-        self.names = dict.fromkeys(self.file.constants, "a constant")
+        self.names = dict.fromkeys(self.file.constants, "a constant") | dict(
+            self.file.constant_names
+        )
         self.names |= {at: spec.name for at, spec in program_inputs(self.parameters).items()}
         self.passed = dict(sorted(program_inputs(self.free).items()))
         self.is_symbolic = symbols.any_in(program_inputs(self.parameters).values())
         self._donated = self._donated_inputs(donate)
+        self._known_key = Cache.key("known", {"program": self.file.source.digest})
+        remembered = records.decode(list, self._cache.get(self._known_key) or "[]")
+        self.known = {*self.file.known, *remembered} & {*self.passed, *self.weights}
 
     def likely_weights(self) -> list[Parameter]:
         """Guesses which arguments are weights.
@@ -62,7 +79,9 @@ class Binding:
         return self.free[:1] if has_collection else []
 
     def require(self, target: str) -> None:
-        """Raises LoadError if the model was not exported for this target."""
+        """Raises LoadError if the model cannot run on this target."""
+        if self.file.obstacle:
+            raise LoadError(self.file.obstacle)
         if (platforms := self.file.platforms) and target not in platforms:
             raise LoadError(
                 f"it was exported for {', '.join(platforms)}, and this platform is {target}. "
@@ -70,10 +89,41 @@ class Binding:
                 f"choose the platform with ctx.platform({platforms[0]!r})"
             )
 
-    def spec(
-        self, compiler: Compiler, shapes: Shapes, resident: Collection[int] = ()
+    def compile(
+        self,
+        compiler: Compiler,
+        shapes: Shapes,
+        values: Sequence[Any] | None = None,
+        resident: Collection[int] = (),
+        trusted: Mapping[str, bytes] | None = None,
+    ) -> tuple[CompileSpec, Compiled]:
+        """Compiles for a call in which `passed` have these shapes, and these values if given.
+
+        Raises NeedsValues if the shapes are not enough, and there are no values.
+        """
+        given = dict(zip(self.passed, values or (), strict=False))
+        while True:
+            spec = self._spec(compiler, shapes, given, resident)
+            code = (
+                trusted.get(compiler.native_key(spec, self.file.device_count)) if trusted else None
+            )
+            try:
+                return spec, compiler.compile(self.file.source, spec, code)
+            except NeedsValues as need:
+                self.known = self.known | need.positions
+                self._cache.put(self._known_key, records.encode(sorted(self.known)).encode())
+                if need.positions - {*given, *self.weights}:
+                    raise
+
+    def _spec(
+        self,
+        compiler: Compiler,
+        shapes: Shapes,
+        given: Mapping[int, Any],
+        resident: Collection[int],
     ) -> CompileSpec:
-        """Returns the CompileSpec for a call in which `passed` have these shapes."""
+        known = {at: given[at] for at in self.known & given.keys()}
+        known |= {at: self.weights[at].current().read() for at in self.known & self.weights.keys()}
         tensors = {at: weight.tensor for at, weight in self.weights.items()}
         every = dict(zip(self.passed, shapes, strict=True))
         every |= {at: tensor.shape for at, tensor in tensors.items()}
@@ -85,9 +135,16 @@ class Binding:
             donate=self._donated,
             weights=tuple(tensors),
             in_place=tuple(at for at in tensors if at in resident or tensors[at].nbytes > most),
+            known=tuple((at, np.asarray(known[at]).tobytes().hex()) for at in sorted(known)),
         )
 
-    def save(self, path: Path, with_weights: bool, native: Mapping[str, bytes]) -> None:
+    def save(
+        self,
+        path: Path,
+        with_weights: bool,
+        native: Mapping[str, bytes],
+        buckets: Mapping[str, Sequence[int]],
+    ) -> None:
         """Writes a bundle. Constants are always stored, and weights only if `with_weights`."""
         bound = self._bound() if with_weights else []
         if with_weights and not bound and not self.file.constants and self.likely_weights():
@@ -99,6 +156,8 @@ class Binding:
             constants={at: self.weights[at].current() for at in self.file.constants},
             bound=(tuple(each.name for each in bound), tensors),
             native=native,
+            known=tuple(sorted(self.known)),
+            buckets=buckets,
         )
         bundle.write(file, path)
 
@@ -106,8 +165,7 @@ class Binding:
         free = {each.name for each in self.free}
         return [each for each in self.parameters if each.name not in free]
 
-    def _match(self, weights: Any) -> tuple[list[Parameter], dict[int, Tensor]]:
-        checkpoint = self.file.weights if weights is None else open_checkpoint(weights)
+    def _match(self, checkpoint: Checkpoint | None) -> tuple[list[Parameter], dict[int, Tensor]]:
         if checkpoint is not None:
             return matching.match(self.parameters, checkpoint)
         names, tensors = self.file.bound or ((), {})

@@ -53,3 +53,19 @@ class CallSignature:
             f"the model takes {len(self._names)} arguments ({', '.join(self._names)}), "
             f"but was given {len(args)} by position{named}"
         )
+
+
+def tuple_with_names(names: Sequence[str]) -> type[tuple[Any, ...]]:
+    """Returns a kind of tuple that can also be indexed by these names."""
+    places = {name: index for index, name in enumerate(names)}
+
+    class Outputs(tuple[Any, ...]):
+        def __getitem__(self, key: Any) -> Any:
+            if isinstance(key, str) and key not in places:
+                raise KeyError(f"the model has no output {key!r}; it has {', '.join(names)}")
+            return super().__getitem__(places[key] if isinstance(key, str) else key)
+
+        def __reduce__(self) -> Any:
+            return tuple, (tuple(self),)
+
+    return Outputs

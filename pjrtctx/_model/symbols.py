@@ -1,4 +1,4 @@
-"""Symbolic sizes, as JAX writes them: `b`, `2*b + 1`, `floordiv(n, 2)`, `b^2`."""
+"""Symbolic sizes: ONNX's names, and JAX's expressions such as `2*b + 1` or `floordiv(n, 2)`."""
 
 import ast
 import operator
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pjrtctx._errors import ArgumentError
-from pjrtctx._spec import TensorSpec
+from pjrtctx._spec import ANY_RANK, Name, TensorSpec
 
 MAX_SIZE = 2**31 - 1  # a program holds a size in an int32
 MAX_EXPRESSION = 500  # characters
@@ -31,7 +31,13 @@ def any_in(specs: Iterable[TensorSpec]) -> bool:
 
 def variables(specs: Iterable[TensorSpec]) -> list[str]:
     sizes = (size for spec in specs for size in spec.shape if isinstance(size, str))
-    return sorted({name for size in sizes for name in re.findall(r"\b[^\W\d]\w*\b(?!\()", size)})
+    return sorted({name for size in sizes for name in names_in(size)})
+
+
+def names_in(size: int | str) -> list[str]:
+    if isinstance(size, Name):
+        return [] if size in ANY_RANK else [str(size)]
+    return re.findall(r"\b[^\W\d]\w*\b(?!\()", size) if isinstance(size, str) else []
 
 
 def resolve(specs: tuple[TensorSpec, ...], dims: Mapping[str, int]) -> list[tuple[int, ...]]:
@@ -42,14 +48,20 @@ def resolve(specs: tuple[TensorSpec, ...], dims: Mapping[str, int]) -> list[tupl
             "as a keyword or with --dim"
         )
     for name, value in dims.items():
-        if not hasattr(value, "__index__") or isinstance(value, bool) or value < 0:
-            raise ArgumentError(f"the size {name} must be a natural number, not {value!r}")
+        check_size(name, value)
     return [tuple(_size(size, spec, dims) for size in spec.shape) for spec in specs]
 
 
+def check_size(name: str, value: Any) -> None:
+    if not hasattr(value, "__index__") or isinstance(value, bool) or value < 0:
+        raise ArgumentError(f"the size {name} must be a natural number, not {value!r}")
+
+
 def _size(size: int | str, spec: TensorSpec, dims: Mapping[str, int]) -> int:
-    if size == "?":
+    if size in ("?", *ANY_RANK):
         raise ArgumentError(f"{spec} has a size without a name, which only an argument can give")
+    if isinstance(size, Name):
+        return operator.index(dims[size])
     try:
         text = str(size)[:MAX_EXPRESSION].replace("^", "**")
         return _evaluate(ast.parse(text, mode="eval").body, dims)

@@ -11,7 +11,7 @@ from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
 from pjrtctx._dtypes import BY_DTYPE, Array, DType
 from pjrtctx._errors import ArgumentError
-from pjrtctx._spec import TensorSpec, describe
+from pjrtctx._spec import ANY_RANK, TensorSpec, describe
 
 SCALARS = (bool, int, float, complex)
 
@@ -76,6 +76,8 @@ def _check_type(value: Buffer | Array, spec: TensorSpec, what: str) -> None:
 
 
 def fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
+    if spec.shape == ANY_RANK:
+        return True
     return len(shape) == len(spec.shape) and all(
         size == wanted or isinstance(wanted, str)
         for size, wanted in zip(shape, spec.shape, strict=True)

@@ -13,6 +13,7 @@ from pjrtctx._dtypes import Array
 from pjrtctx._errors import ArgumentError
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.callbacks import RUN_NUMBER, Callbacks, CallingLauncher
+from pjrtctx._runtime.checked import CheckedLauncher
 from pjrtctx._runtime.interrupts import interruptibly
 from pjrtctx._runtime.sharded import Placement, ShardedLauncher
 from pjrtctx._spec import Signature, TensorSpec
@@ -28,12 +29,21 @@ class Holder(Protocol):
 
 
 class Executable:
-    """A program with static shapes and flat arguments, compiled for certain devices."""
+    """A compiled program with static shapes, which `Platform.compile` returns.
+
+    It takes one argument for each of `inputs`, and always returns a tuple.
+
+    Attributes:
+        inputs: The name, shape and dtype of each argument.
+        outputs: The same for each result.
+        devices: The devices that it runs on.
+        device: The first of those devices that belongs to this process.
+    """
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     devices: tuple[Device, ...]
-    device: Device  # the first of this process
+    device: Device
 
     def __init__(
         self,
@@ -67,6 +77,11 @@ class Executable:
         if info.sites:
             way = placements[len(self.inputs)] if placements else None
             launcher = CallingLauncher(launcher, client, info.sites, callbacks, way)
+        if info.cuts or info.checks:
+            launcher = CheckedLauncher(launcher, client, info)
+            self.outputs = self.outputs[: launcher.output_count]
+        self._is_pure = not info.sites and not self._donated
+        self._cuts = info.cuts
         self._start: Launch[tuple[Buffer, ...]] = launcher.start
         self._run: Launch[tuple[Array, ...]] = launcher.run
         # A loop of hours may run inside the launch: on a GPU, or on a CPU if it looks cheap.
@@ -75,24 +90,37 @@ class Executable:
             self._run = partial(interruptibly, client, launcher.run)
 
     def __call__(self, *args: Any) -> tuple[Buffer, ...]:
-        """Starts a run. Its results stay on the device."""
+        """Starts a run, and returns at once with its results as Buffers on the device.
+
+        Raises:
+            ArgumentError: An argument is missing, or has the wrong shape, dtype or device.
+        """
         results = self._start(args)
         return self._retry(self._start, args) if results is None else results
 
     def run(self, *args: Any) -> tuple[Array, ...]:
-        """Runs, and returns the results as new NumPy arrays."""
+        """Runs the program, waits, and returns its results as new NumPy arrays.
+
+        Raises:
+            ArgumentError: An argument is missing, or has the wrong shape, dtype or device.
+            ExecutionError: The run failed on the device.
+        """
         results = self._run(args)
         return self._retry(self._run, args) if results is None else results
 
     def put(self, *args: Any) -> tuple[Buffer, ...]:
-        """The arguments as Buffers, each split over the devices in the way that a run needs."""
+        """Returns the arguments as Buffers, each split over the devices as a run needs it.
+
+        Raises:
+            ArgumentError: The arguments do not fit the program.
+        """
         return tuple(
             value if isinstance(value, Buffer) else self._client.upload(value, self.device)
             for value in self._convert(args)
         )
 
     def statistics(self) -> dict[str, int]:
-        """The plugin's own figures, such as `flops` and `temp_size_in_bytes`. It may give none."""
+        """Returns the plugin's figures, such as `flops` and `temp_size_in_bytes`, if it has any."""
         return summary(self._program)
 
     def _retry(self, launch: Launch[T], args: tuple[Any, ...]) -> T:

@@ -6,19 +6,20 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
 
 from pjrtctx._drivers import dlpack
-from pjrtctx._drivers.device import Device
-from pjrtctx._drivers.interface import DeviceFacts, Driver
+from pjrtctx._drivers.device import Device, DeviceInfo
+from pjrtctx._drivers.interface import Client, DeviceFacts, Driver
 from pjrtctx._errors import PlatformUnavailable
 from pjrtctx._options import CompileOptions, CreateOptions, PluginOption, XlaOverride
 from pjrtctx._targets import system
 from pjrtctx._targets.target import Hardware, Target
 
 JAXLIB = "jaxlib"
+FEWEST_RUNS, MOST_RUNS = 4, 16  # that can go side by side; between these, one for each core
 
 
 class Cpu(Target):
@@ -51,6 +52,13 @@ class Cpu(Target):
         from pjrtctx._drivers.jaxlib import driver  # which imports jax
 
         return driver.load()
+
+    def open(self, driver: Driver, options: CreateOptions) -> tuple[Client, list[DeviceInfo]]:
+        client, devices = super().open(driver, options)
+        if options.job is None:
+            count = min(max(usable_cores(self.root), FEWEST_RUNS), MOST_RUNS) - 1
+            client.allow_overlap(partial(self.create_client, driver, options), count)
+        return client, devices
 
     def variables(self, options: CreateOptions) -> dict[str, str]:
         return {**super().variables(options), "PJRT_NPROC": self.thread_count(options)}

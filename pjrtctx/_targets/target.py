@@ -76,14 +76,7 @@ class Target:
 
     def open(self, driver: Driver, options: CreateOptions) -> tuple[Client, list[DeviceInfo]]:
         """A client, and every device found. The eligible ones are the client's `Device`s."""
-        member = None
-        if options.job is not None:
-            from pjrtctx._drivers import coordination  # which imports jaxlib
-
-            member = coordination.join(options.job)
-        with default_variables(self.variables(options)):
-            raw = options.raw.get(self.name, {})
-            client = driver.create_client({**self.client_options(options), **raw}, member)
+        client = self.create_client(driver, options)
         devices: list[DeviceInfo] = []
         for facts in client.devices():
             info = replace(
@@ -95,6 +88,16 @@ class Target:
                 dlpack = self.dlpack_device(facts)
                 devices.append(Device(**vars(info), _client=client, _id=facts.id, _dlpack=dlpack))
         return client, devices
+
+    def create_client(self, driver: Driver, options: CreateOptions) -> Client:
+        member = None
+        if options.job is not None:
+            from pjrtctx._drivers import coordination  # which imports jaxlib
+
+            member = coordination.join(options.job)
+        with default_variables(self.variables(options)):
+            raw = options.raw.get(self.name, {})
+            return driver.create_client({**self.client_options(options), **raw}, member)
 
     def absent_device(self, name: str) -> Absent:
         """What compiling for a device of this name needs, on a machine without it."""

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from pjrtctx._environment import default_variables
 from pjrtctx._formats.model_file import Request
 from pjrtctx._model import symbols
 from pjrtctx._model.binding import Binding
+from pjrtctx._model.buckets import Buckets
 from pjrtctx._options import CompileOptions, CreateOptions
 from pjrtctx._progress import progress
 from pjrtctx._runtime import native_code
@@ -36,9 +37,10 @@ def compile_for(
     *,
     weights: PathLike | None = None,
     embed_weights: bool = False,
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
     optimize: bool = True,
     function: str | None = None,
+    buckets: Mapping[str, Sequence[int]] | None = None,
 ) -> dict[str, Any]:
     """Writes a bundle with native code for a device that this machine need not have.
 
@@ -51,9 +53,10 @@ def compile_for(
         output: The bundle to write.
         weights: The file of weights that the model will be loaded with.
         embed_weights: Whether to store those weights in the bundle.
-        dims: A size for each symbolic dimension.
+        dims: A size, or a list of sizes, for each symbolic dimension that has no buckets.
         optimize: Whether to run pjrtctx's own optimisations.
         function: The function to compile, from a file that has several.
+        buckets: The buckets to compile and to store, as for `Platform.load`.
 
     Returns:
         A report. Its `fits` says whether the program fits the device's memory, or is None if that
@@ -70,19 +73,21 @@ def compile_for(
     if not (plugins := candidate.plugins()):
         remedy = candidate.target.install_remedy
         raise errors.PlatformUnavailable(f"the {target} plugin is not installed. {remedy}")
-    paths = {"path": path, "output": output, "weights": weights}
     with progress("Compiling"):
         outcome = child.call(
             answer,
             candidate.target,
             plugins[0],
             None,
-            **{key: value and str(files.as_path(value, key)) for key, value in paths.items()},
+            path=str(files.as_path(path, "the model")),
+            output=str(files.as_path(output, "the bundle")),
+            weights=weights and str(files.as_path(weights, "the weights")),
             name=name,
             embed=embed_weights,
             dims=dims or {},
             optimize=optimize,
             function=function,
+            buckets=buckets,
         )
     if outcome.answer is None:
         raise errors.CompileError(outcome.explain(outcome.ending))
@@ -98,7 +103,8 @@ def answer(target: Target, plugin: str, **request: Any) -> dict[str, Any]:
         with default_variables(target.variables(CreateOptions())):
             return _compile(target, plugin, **request)
     except errors.Error as error:
-        return {"error": type(error).__name__, "arguments": [str(error), error.code]}
+        public = next(each for each in type(error).__mro__ if hasattr(errors, each.__name__))
+        return {"error": public.__name__, "arguments": [str(error), error.code]}
 
 
 def _open(target: Target, plugin: str, name: str) -> Backend:
@@ -129,33 +135,49 @@ def _compile(
     output: str,
     weights: str | None,
     embed: bool,
-    dims: dict[str, int],
+    dims: dict[str, Any],
     optimize: bool,
     function: str | None,
+    buckets: dict[str, list[int]] | None,
 ) -> dict[str, Any]:
-    binding = Binding(Path(path), Request(target.name, Cache(False), function), weights)
+    binding = Binding(
+        files.to_read(path, "the model"), Request(target.name, Cache(False), function), weights
+    )
     with files.reading(Path(path)):
         binding.require(target.name)
     backend, source = _open(target, plugin, name), binding.file.source
     callbacks = dict.fromkeys(Linker(backend).unresolved(source.survey().calls), print)
     compiler = Compiler(backend, options=CompileOptions(optimize=optimize), callbacks=callbacks)
-    spec = binding.spec(compiler, tuple(symbols.resolve(tuple(binding.passed.values()), dims)))
-    memory = backend.devices[0].memory
-    try:
-        compiled = compiler.compile(source, spec)
-    except errors.CompileError as error:
-        if error.code != "RESOURCE_EXHAUSTED":
-            raise
-        return {"output": None, "fits": False, "device_bytes": memory, "reason": str(error)[:500]}
-    key = compiler.native_key(spec, binding.file.device_count)
-    binding.save(Path(output), embed, {key: b"".join(native_code.pack(compiled))})
-    figures = summary(compiled.programs[0])
-    needed = sum(figures.get(f"{part}_size_in_bytes", 0) for part in ("argument", "output", "temp"))
-    needed -= figures.get("alias_size_in_bytes", 0)
+    chosen = Buckets(binding.file.buckets if buckets is None else buckets, binding)
+    memory, native, summaries = backend.devices[0].memory, {}, []
+    for sizes in chosen.combinations(dims):
+        shapes = tuple(symbols.resolve(tuple(binding.passed.values()), sizes))
+        try:
+            spec, compiled = binding.compile(compiler, shapes)
+        except errors.CompileError as error:
+            if error.code != "RESOURCE_EXHAUSTED":
+                raise
+            return {
+                "output": None,
+                "fits": False,
+                "device_bytes": memory,
+                "reason": str(error)[:500],
+            }
+        key = compiler.native_key(spec, binding.file.device_count)
+        native[key] = b"".join(native_code.pack(compiled))
+        summaries.append(summary(compiled.programs[0]))
+    binding.save(Path(output), embed, native, chosen.sizes)
+    needed = _needed_bytes(figures := max(summaries, key=_needed_bytes))
     return {
         "output": output,
         "fits": needed <= memory if memory and "temp_size_in_bytes" in figures else None,
         "needed_bytes": needed,
         "device_bytes": memory,
+        "executables": len(native),
         "statistics": figures,
     }
+
+
+def _needed_bytes(figures: Mapping[str, int]) -> int:
+    needed = sum(figures.get(f"{part}_size_in_bytes", 0) for part in ("argument", "output", "temp"))
+    return needed - figures.get("alias_size_in_bytes", 0)

@@ -7,12 +7,11 @@ from typing import Any
 
 from pjrtctx._compiler.spec import Survey
 from pjrtctx._errors import Error
-from pjrtctx._files import as_path
+from pjrtctx._files import to_read
 from pjrtctx._formats.model_file import Request
 from pjrtctx._model.binding import Binding
 from pjrtctx._platform import Platform
 from pjrtctx._runtime.linker import Linker
-from pjrtctx._signature import named_leaves
 from pjrtctx._spec import TensorSpec
 from pjrtctx._tree import dotted, leaves
 from pjrtctx._weights.upload import check_room
@@ -43,7 +42,7 @@ def inspect(
     """
     backend = platform._backend
     request = Request(platform.target, backend.cache, function)
-    binding = Binding(as_path(path, "the model"), request, weights)
+    binding = Binding(to_read(path, "the model"), request, weights)
     file, holders = binding.file, binding.likely_weights()
     survey = file.source.survey()
     needed = [
@@ -51,6 +50,7 @@ def inspect(
         for each in holders
         for at, leaf in leaves(each.tree)
     ]
+    needed += [TensorSpec(n, *file.constants[at][:2]) for at, n in file.constant_names.items()]
     unresolved = Linker(backend).unresolved(survey.calls)
     obstacles = list(_obstacles(platform, binding, survey, unresolved))
     return {
@@ -59,12 +59,13 @@ def inspect(
         "stablehlo_version": survey.stablehlo_version,
         "platforms": list(file.platforms),
         "inputs": _specs(s for p in binding.parameters if p not in holders for s, _ in p.leaves()),
-        "outputs": _specs(spec for spec, _ in named_leaves("result", file.result)),
+        "outputs": _specs(file.outputs()),
         "weights": _specs(needed),
         "weights_bytes": sum(
             math.prod(n for n in s.shape if isinstance(n, int)) * s.dtype.itemsize for s in needed
         ),
-        "weights_found": len(binding.free) < len(binding.parameters),
+        "weights_found": len(binding.free) < len(binding.parameters) or bool(file.constant_names),
+        "buckets": {name: list(sizes) for name, sizes in file.buckets.items()},
         "device_count": file.device_count,
         "executables": len(file.native),
         "custom_calls": list(survey.calls),

@@ -11,7 +11,7 @@ from numpy.lib import format as npy_format
 
 from pjrtctx._dtypes import BY_DTYPE, Array
 from pjrtctx._errors import ArgumentError
-from pjrtctx._files import as_path, read_head, reading, writing
+from pjrtctx._files import as_path, read_head, reading, to_read, writing
 from pjrtctx._model import symbols
 from pjrtctx._model.model import Model
 from pjrtctx._runtime import arguments
@@ -34,7 +34,7 @@ def read_arrays(
 
     Entries go by name. Failing that they go in order: those named `prefix` and a number, or all.
     """
-    with reading(file := as_path(path, "the arrays")):
+    with reading(file := to_read(path, "the arrays")):
         is_single = not file.is_dir() and read_head(file).startswith(npy_format.MAGIC_PREFIX)
     entries = {"": lambda: npy.describe_file(file)} if is_single else open_checkpoint(file)
     pairs = [(spec, spec.name) for spec in specs if spec.name in entries]
@@ -79,11 +79,11 @@ def sample_inputs(
         raise ArgumentError(f"the seed must be a natural number, not {seed!r}")
     given, random = named({} if given is None else given), np.random.default_rng(seed)
     known = {
-        size: actual
+        str(size): actual
         for spec in model.inputs
         if spec.name in given
         for size, actual in zip(spec.shape, np.shape(given[spec.name]), strict=False)
-        if isinstance(size, str) and size.isidentifier()
+        if symbols.names_in(size) == [size]
     } | dict(dims or {})
     if unknown := known.keys() - symbols.variables(model.inputs):
         raise ArgumentError(f"the model has no symbolic size {', '.join(sorted(unknown))}")

@@ -1,6 +1,7 @@
 """jaxlib's private names, which move between releases. None of them starts JAX's backends."""
 
 import ctypes
+import threading
 from functools import lru_cache
 from typing import Any
 
@@ -106,7 +107,9 @@ def execute(
             for at in range(count)
         ]
     _jax.collect_garbage()  # each run leaves some, which only uploads and Python's collector free
-    results = executable.execute_sharded(arguments, wait)  # with tokens
+    # Runs wait for those before them on the same stream, so each thread gets its own.
+    with xla_client.execution_stream_id(threading.get_native_id()):
+        results = executable.execute_sharded(arguments, wait)  # with tokens
     if wait:
         results.consume_token().block_until_ready()
     by_device = zip(*results.disassemble_into_single_device_arrays(), strict=True)

@@ -49,9 +49,10 @@ bool buffer_is_plain_memory(Buffer *buffer) {
          type != Buffer_Type_S2 && type != Buffer_Type_U2 && type != Buffer_Type_F4E2M1FN;
 }
 
-/* `array` is C-contiguous and has a dtype of element_types. It is copied before this returns. */
+/* `array` is C-contiguous and has a dtype of element_types. It is copied before this returns,
+   unless the buffer `borrows` its memory. */
 Buffer *buffer_upload(Client *client, PyArrayObject *array, PyObject *shape, PyObject *device,
-                      void *device_handle) {
+                      void *device_handle, bool borrows) {
   PyObject *dtype = (PyObject *)PyArray_DESCR(array);
   int64_t dims[NPY_MAXDIMS];
   for (int axis = 0; axis < PyArray_NDIM(array); axis++) dims[axis] = PyArray_DIM(array, axis);
@@ -61,7 +62,8 @@ Buffer *buffer_upload(Client *client, PyArrayObject *array, PyObject *shape, PyO
       .type = element_type(client, dtype),
       .dims = dims,
       .num_dims = PyArray_NDIM(array),
-      .host_buffer_semantics = HostBufferSemantics_kImmutableOnlyDuringCall,
+      .host_buffer_semantics = borrows ? HostBufferSemantics_kImmutableZeroCopy
+                                       : HostBufferSemantics_kImmutableOnlyDuringCall,
       .device = device_handle,
   };
   bool quick = client->on_host && PyArray_NBYTES(array) < SMALL_COPY_BYTES;

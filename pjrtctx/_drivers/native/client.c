@@ -79,12 +79,13 @@ static void Client_dealloc(Client *self) {
 static PyObject *Client_upload(Client *self, PyObject *args) {
   PyObject *array, *shape, *device;
   unsigned long long device_handle;
-  if (!PyArg_ParseTuple(args, "O!O!OK", &PyArray_Type, &array, &PyTuple_Type, &shape, &device,
-                        &device_handle) ||
+  int borrows = 0;
+  if (!PyArg_ParseTuple(args, "O!O!OK|p", &PyArray_Type, &array, &PyTuple_Type, &shape, &device,
+                        &device_handle, &borrows) ||
       client_enter(self) < 0)
     return NULL;
-  Buffer *buffer =
-      buffer_upload(self, (PyArrayObject *)array, shape, device, (void *)(uintptr_t)device_handle);
+  Buffer *buffer = buffer_upload(self, (PyArrayObject *)array, shape, device,
+                                 (void *)(uintptr_t)device_handle, borrows);
   if (buffer) {
     Buffer_ReadyEvent_Args ready = {.buffer = buffer->handle};
     if (client_check(self, CALL(self, Buffer_ReadyEvent, &ready)) < 0 ||

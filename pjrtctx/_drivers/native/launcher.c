@@ -20,6 +20,7 @@ typedef struct {
   Client *client;
   PyObject *owner; /* keeps `executable` alive */
   PyObject *specs;
+  PyObject *overflow; /* takes a run that would have to wait for another thread's; see lanes.py */
   void *executable;
   Py_ssize_t device_count, input_count, output_count, argument_count;
   Operand *inputs, *outputs;
@@ -63,7 +64,7 @@ static Buffer *upload(Launcher *self, Operand *input, PyArrayObject *array) {
     return (Buffer *)Py_NewRef(input->staging);
   }
   Buffer *buffer = buffer_upload(self->client, array, input->shape, input->device,
-                                 input->device_handle);
+                                 input->device_handle, false);
   if (buffer && !input->staging && !input->donated && PyArray_NBYTES(array) > 0 &&
       PyArray_NBYTES(array) < SMALL_COPY_BYTES && buffer_is_plain_memory(buffer)) {
     if (buffer_address(buffer, &input->staging_address) < 0) Py_CLEAR(buffer);
@@ -194,6 +195,7 @@ static PyObject *launch_with(Launcher *self, PyObject *const *arguments, Launch 
 
 static PyObject *Launcher_start(Launcher *self, PyObject *arguments) {
   if (client_enter(self->client) < 0) return NULL;
+  self->client->launcher = PyThread_get_thread_ident();
   PyObject *results = Py_NewRef(Py_None);
   if (PyTuple_Check(arguments) && PyTuple_GET_SIZE(arguments) == self->argument_count) {
     Py_ssize_t inputs = self->input_count, devices = self->device_count;
@@ -217,7 +219,18 @@ static PyObject *Launcher_start(Launcher *self, PyObject *arguments) {
   return results;
 }
 
+static bool is_busy_for_another_thread(Client *client) {
+  if (client->launcher == PyThread_get_thread_ident() || client->refusal != Py_None) return false;
+  completion_forget_done(client);
+  return client->calls || PyList_GET_SIZE(client->pending);
+}
+
 static PyObject *Launcher_run(Launcher *self, PyObject *arguments) {
+  if (self->overflow && is_busy_for_another_thread(self->client)) {
+    PyObject *results = PyObject_CallOneArg(self->overflow, arguments);
+    if (results != Py_NotImplemented) return results;
+    Py_DECREF(results);
+  }
   PyObject *results = Launcher_start(self, arguments);
   if (!results || results == Py_None) return results;
   for (Py_ssize_t i = 0; i < self->output_count; i++) {
@@ -288,6 +301,7 @@ static void Launcher_dealloc(Launcher *self) {
     Py_XDECREF(self->inputs[i].staging);
   }
   PyMem_Free(self->inputs);
+  Py_XDECREF(self->overflow);
   Py_DECREF(self->specs);
   Py_DECREF(self->owner);
   Py_DECREF(self->client);
@@ -300,6 +314,11 @@ static PyMethodDef methods[] = {
     {NULL},
 };
 
+static PyMemberDef members[] = {
+    {"overflow", T_OBJECT, offsetof(Launcher, overflow), 0, NULL},
+    {NULL},
+};
+
 PyTypeObject LauncherType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "pjrtctx._drivers._native.Launcher",
@@ -308,4 +327,5 @@ PyTypeObject LauncherType = {
     .tp_new = Launcher_new,
     .tp_dealloc = (destructor)Launcher_dealloc,
     .tp_methods = methods,
+    .tp_members = members,
 };

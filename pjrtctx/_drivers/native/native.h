@@ -48,6 +48,7 @@ typedef struct {
   PyObject *refusal;        /* why the client cannot be used, or None */
   Buffer *buffers;          /* all that still hold a handle */
   int calls;                /* threads that are inside a launch or a transfer */
+  unsigned long launcher; /* the thread that launched last */
   char on_host;             /* its buffers are in this process's memory */
   char abandoned;           /* Ctrl-C ended a wait */
   char leaked;              /* nothing of it may be destroyed */
@@ -105,7 +106,7 @@ void event_destroy(Client *client, void *event);
 Buffer *buffer_adopt(Client *client, void *handle, PyObject *shape, PyObject *dtype,
                      PyObject *device);
 Buffer *buffer_upload(Client *client, PyArrayObject *array, PyObject *shape, PyObject *device,
-                      void *device_handle);
+                      void *device_handle, bool borrows);
 PyObject *buffer_download(Buffer *buffer);
 PyArrayObject *empty_array(PyObject *shape, PyObject *dtype);
 void copy_bytes(void *destination, const void *source, size_t size);

@@ -66,7 +66,9 @@ enum Buffer_Type {
 enum NamedValue_Type {
   NamedValue_kString, NamedValue_kInt64, NamedValue_kInt64List, NamedValue_kFloat, NamedValue_kBool
 };
-enum HostBufferSemantics { HostBufferSemantics_kImmutableOnlyDuringCall = 0 };
+enum HostBufferSemantics {
+  HostBufferSemantics_kImmutableOnlyDuringCall = 0, HostBufferSemantics_kImmutableZeroCopy = 2
+};
 enum Buffer_MemoryLayout_Type { Buffer_MemoryLayout_Type_Tiled = 0 };
 
 typedef struct Extension_Base {

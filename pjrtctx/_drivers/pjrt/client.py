@@ -10,6 +10,7 @@ from pjrtctx._drivers.device import Device
 from pjrtctx._drivers.interface import Bound, Client, DeviceFacts, Launcher, Program
 from pjrtctx._drivers.pjrt import executables
 from pjrtctx._drivers.pjrt.api import SLOTS, Api, address, ffi, read_values, text
+from pjrtctx._drivers.pjrt.lanes import Lanes, Overflow
 from pjrtctx._dtypes import ELEMENT_TYPES, Array
 from pjrtctx._errors import CompileError, ExecutionError, PlatformUnavailable
 from pjrtctx._spec import Signature
@@ -29,8 +30,10 @@ class PjrtClient(_native.Client, Client):
         self.refusal = "the client could not be created"
         self._api, self._handle, self._callbacks = api, handle, callbacks
         self._executables: set[Any] = set()
+        self._lanes: Lanes | None = None
         self._devices: dict[int, Any] = {}
         named = api.call("Client_PlatformName", PlatformUnavailable, client=handle)
+        self._is_cpu = text(named.platform_name, named.platform_name_size) == "cpu"
         functions = {
             SLOTS[name]: (function, api.struct_size(f"{name}_Args"))
             for name, function in api.addresses.items()
@@ -42,7 +45,7 @@ class PjrtClient(_native.Client, Client):
             api.struct_size("ExecuteOptions"),
             _ELEMENT_TYPES,
             PjrtBuffer,
-            text(named.platform_name, named.platform_name_size) == "cpu",
+            self._is_cpu,
         )
         Client.__init__(self)
 
@@ -82,10 +85,12 @@ class PjrtClient(_native.Client, Client):
             return text(told.platform_version, told.platform_version_size)
         return ""
 
-    def upload(self, array: Array, device: Device) -> Buffer:
-        buffer: Buffer = self._upload(
-            array, array.shape, device, address(self._devices[device._id])
-        )
+    def allow_overlap(self, create_client: Callable[[], Client], count: int) -> None:
+        self._lanes = Lanes(create_client, count) if self._is_cpu else None
+
+    def upload(self, array: Array, device: Device, borrows: bool = False) -> Buffer:
+        handle = address(self._devices[device._id])
+        buffer: Buffer = self._upload(array, array.shape, device, handle, borrows)
         return buffer
 
     def bind(self, buffers: Sequence[Buffer]) -> object:
@@ -108,7 +113,9 @@ class PjrtClient(_native.Client, Client):
                 serialized_executable=ffi.from_buffer(native),
                 serialized_executable_size=len(native),
             )
-            return PjrtProgram(self, loaded.loaded_executable, devices)
+            return PjrtProgram(
+                self, loaded.loaded_executable, devices, native if self._lanes else None
+            )
 
     def _take_status(self, error: int) -> tuple[str, str]:
         """Called by the extension."""
@@ -122,14 +129,23 @@ class PjrtClient(_native.Client, Client):
                 self._api.call("LoadedExecutable_Destroy", ExecutionError, executable=executable)
 
     def _destroy(self) -> None:
+        if self._lanes:
+            self._lanes.close()
         for executable in list(self._executables):
             self._release(executable)
         self._destroy_handles()
 
 
 class PjrtProgram(Program):
-    def __init__(self, client: PjrtClient, handle: Any, devices: Sequence[Device]) -> None:
-        self._client, self._handle = client, handle
+    def __init__(
+        self,
+        client: PjrtClient,
+        handle: Any,
+        devices: Sequence[Device],
+        native: bytes | None = None,
+    ) -> None:
+        self._client, self._handle, self._devices = client, handle, devices
+        self._native = native  # a program that was deserialized cannot be serialized again
         self._local = [device for device in devices if device.is_local]
         client._executables.add(handle)
 
@@ -145,13 +161,16 @@ class PjrtProgram(Program):
             (s.shape, s.dtype, *place, None, False) for place in places for s in signature.outputs
         )
         handle, specs = address(self._handle), (*inputs, *outputs)
-        return _native.Launcher(self._client, self, handle, len(places), specs, len(inputs))
+        launcher = _native.Launcher(self._client, self, handle, len(places), specs, len(inputs))
+        if (lanes := self._client._lanes) and len(self._devices) == 1 and not donated:
+            launcher.overflow = Overflow(lanes, self, self._devices[0], signature, bound)
+        return launcher
 
     def shardings(self) -> tuple[list[bytes], list[bytes]]:
         return self._ask(executables.shardings)
 
     def serialize(self) -> bytes:
-        return self._ask(executables.serialize)
+        return self._native or self._ask(executables.serialize)
 
     def statistics(self) -> dict[str, Any]:
         return self._ask(executables.statistics)

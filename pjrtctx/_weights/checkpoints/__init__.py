@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pjrtctx._errors import LoadError
-from pjrtctx._files import as_path, foreign, read_head, reading
+from pjrtctx._files import foreign, read_head, reading, to_read
 from pjrtctx._tree import dotted, leaves
 from pjrtctx._weights.checkpoints import npy, safetensors
 from pjrtctx._weights.tensor import Checkpoint, in_memory
@@ -23,7 +23,7 @@ def open_checkpoint(source: Any) -> Checkpoint:
         if len(checkpoint) != len(named):
             raise LoadError("two of the weights have the same dotted name")
         return checkpoint
-    with reading(as_path(source, "weights that are not a dict or a list")) as path:
+    with reading(to_read(source, "weights that are not a dict or a list")) as path:
         opened = _open_path(path)
         if len(opened) > MAX_TENSORS:
             raise LoadError(f"it has more than {MAX_TENSORS} tensors")

@@ -119,6 +119,13 @@ ERRATA = (
         arithmetic.hide_crossed_bounds,
     ),
     Erratum(
+        "",
+        "A batched product of bfloat16 gives float32, which fails when it runs",
+        "dot_general",
+        arithmetic.widen_operands,
+        cpu_only=True,
+    ),
+    Erratum(
         "openxla/stablehlo#2971",
         "A constant integer is divided by zero",
         "divide remainder",

@@ -60,6 +60,14 @@ def hide_crossed_bounds(op: Operation) -> None:
         barriers.hide(op.result)
 
 
+def widen_operands(op: Operation) -> None:
+    if arrays.has_type(op.result, "f32"):
+        for index, operand in enumerate(op.operands):
+            if arrays.has_type(operand, "bf16") and operand.type.rank > 2:
+                op.operands[index] = arrays.cast(operand, "f32")
+                barriers.hide_operand(op, index)
+
+
 def keep_division(op: Operation) -> None:
     is_integer = isinstance(op.result.type.element_type, ir.IntegerType)
     may_be_zero = is_integer and not arrays.splat(op.operands[1])

@@ -1,0 +1,76 @@
+"""ONNX files. With a warm cache, reading one imports neither onnx nor jax."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from pjrtctx._errors import LoadError
+from pjrtctx._formats.model_file import ModelFile, Request
+from pjrtctx._formats.onnx import skeleton
+from pjrtctx._formats.onnx.source import OnnxSource
+from pjrtctx._signature import Leaf
+from pjrtctx._spec import Name, TensorSpec, describe
+from pjrtctx._weights.tensor import Checkpoint, Tensor
+
+FORMAT = "ONNX"
+
+
+def recognizes(path: Path, head: bytes) -> bool:
+    """There is no magic number, but the IR version comes first, and then another known field."""
+    return bool(re.match(rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", head))
+
+
+def read(path: Path, request: Request) -> ModelFile:
+    return interpret(*skeleton.split(path), request)
+
+
+def interpret(graph: bytes, tensors: Sequence[Tensor], request: Request) -> ModelFile:
+    """Returns the ModelFile for a skeleton and the tensors that were taken out of it."""
+    source = OnnxSource(graph, tuple((each.shape, each.dtype) for each in tensors), request.cache)
+    found = source.description
+    inputs, outputs = (tuple(map(_leaf, s, range(len(s)))) for s in (found.inputs, found.outputs))
+    file = ModelFile(
+        format=FORMAT,
+        producer=found.producer,
+        source=source,
+        args=inputs,
+        names=tuple(each.name for each in found.inputs),
+        result=outputs[0] if len(outputs) == 1 else outputs,
+        output_names=tuple(each.name for each in found.outputs),
+        constants=dict(enumerate(tensors, len(inputs))),
+        constant_names=dict(enumerate(found.tensor_names, len(inputs))),
+        obstacle=found.obstacle,
+    )
+    return replace(file, override=partial(_override, source, tensors, request))
+
+
+def _leaf(spec: TensorSpec, position: int) -> Leaf:
+    return Leaf(
+        tuple(Name(n) if isinstance(n, str) else n for n in spec.shape), spec.dtype, position
+    )
+
+
+def _override(
+    source: OnnxSource, tensors: Sequence[Tensor], request: Request, checkpoint: Checkpoint
+) -> ModelFile | None:
+    """Returns the model with these in the place of its initializers, or None if none is named."""
+    found = source.description
+    wanted = {spec.name: spec for spec in found.initializers if spec.name in checkpoint}
+    given = {name: checkpoint[name]() for name in wanted}
+    if problems := [
+        f"{name} must be {describe(*wanted[name][1:])}, not {describe(tensor.shape, tensor.dtype)}"
+        for name, tensor in given.items()
+        if (tensor.shape, tensor.dtype) != wanted[name][1:]
+    ]:
+        raise LoadError("\n  ".join(["the weights do not fit the model:", *problems[:20]]))
+    if not given:
+        return None
+    tensors = [given.get(name, old) for name, old in zip(found.tensor_names, tensors, strict=True)]
+    graph = source.skeleton
+    if small := given.keys() - found.tensor_names:
+        from pjrtctx._formats.onnx import description
+
+        graph = description.with_initializers(graph, {name: given[name].read() for name in small})
+    return interpret(graph, tensors, request)

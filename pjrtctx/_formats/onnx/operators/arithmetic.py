@@ -1,0 +1,172 @@
+"""Elementwise arithmetic, comparisons and activations."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pjrtctx._formats.onnx.operators.table import (
+    MICROSOFT,
+    Context,
+    elementwise,
+    operator,
+)
+from pjrtctx._formats.onnx.values import Value, is_known
+
+_LIKE_NUMPY = """
+    Abs:abs Acos:arccos Acosh:arccosh Add:add And:logical_and Asin:arcsin Asinh:arcsinh Atan:arctan
+    Atanh:arctanh BitwiseAnd:bitwise_and BitwiseNot:invert BitwiseOr:bitwise_or
+    BitwiseXor:bitwise_xor Ceil:ceil Cos:cos Cosh:cosh Equal:equal Exp:exp Expm1:expm1 Floor:floor
+    Greater:greater GreaterOrEqual:greater_equal IsNaN:isnan Less:less LessOrEqual:less_equal
+    Log:log Log1p:log1p Mul:multiply Neg:negative Not:logical_not Or:logical_or
+    Reciprocal:reciprocal Round:rint Sign:sign Sin:sin Sinh:sinh Sqrt:sqrt Sub:subtract Tan:tan
+    Tanh:tanh Where:where Xor:logical_xor
+"""
+
+
+def _like_numpy(function: str) -> Callable[..., Value]:
+    return lambda *inputs, xp: getattr(xp, function)(*inputs)
+
+
+def _of_many(function: str) -> Callable[..., Value]:
+    return lambda *inputs, xp: reduce(getattr(xp, function), inputs)
+
+
+for _name, _function in (each.split(":") for each in _LIKE_NUMPY.split()):
+    elementwise(_name)(_like_numpy(_function))
+for _name, _function in (("Max", "maximum"), ("Min", "minimum"), ("Sum", "add")):
+    elementwise(_name)(_of_many(_function))
+
+
+@elementwise("Mean")
+def mean(*inputs: Value) -> Value:
+    return reduce(jnp.add, inputs) / len(inputs)
+
+
+@elementwise("Div")
+def divide(a: Value, b: Value, *, xp: Any, context: Context) -> Value:
+    if a.dtype.kind not in "iu":
+        return a / b
+    context.require(b != 0, "an integer is divided by zero")
+    return (a - np.fmod(a, b)) // b if xp is np else lax.div(*jnp.broadcast_arrays(a, b))
+
+
+@elementwise("Mod")
+def modulo(a: Value, b: Value, *, fmod: int = 0, xp: Any) -> Value:
+    if fmod or a.dtype.kind in "iu":
+        return xp.fmod(a, b) if fmod else xp.mod(a, b)
+    result = xp.mod(a, b)
+    return xp.where(result == 0, xp.copysign(result, b), result)
+
+
+@elementwise("Pow")
+def power(x: Value, y: Value, *, xp: Any) -> Value:
+    if xp is jnp and is_known(y) and y.size == 1 and y.ndim <= x.ndim and y.item() in (2, 3):
+        return lax.integer_pow(x, int(y.item()))
+    if x.dtype.kind in "iu" and y.dtype.kind not in "iu":
+        return xp.power(x.astype(np.float64), y).astype(x.dtype)
+    return xp.power(x, y.astype(x.dtype))
+
+
+@elementwise("BitShift")
+def shift(x: Value, y: Value, *, direction: str) -> Value:
+    right = lax.shift_right_arithmetic if x.dtype.kind == "i" else lax.shift_right_logical
+    return {"LEFT": lax.shift_left, "RIGHT": right}[direction](*jnp.broadcast_arrays(x, y))
+
+
+@elementwise("IsInf")
+def is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    return jnp.isinf(x) & jnp.where(x > 0, bool(detect_positive), bool(detect_negative))
+
+
+@elementwise("Clip")
+def clip(x: Value, min: Value = None, max: Value = None, *, xp: Any) -> Value:
+    x = x if min is None else xp.maximum(x, xp.asarray(min, x.dtype).reshape(()))
+    return x if max is None else xp.minimum(x, xp.asarray(max, x.dtype).reshape(()))
+
+
+@elementwise("Erf")
+def erf(x: Value) -> Value:
+    return lax.erf(x)
+
+
+@elementwise("Relu")
+def relu(x: Value) -> Value:
+    return jnp.maximum(x, 0)
+
+
+@elementwise("Sigmoid")
+def sigmoid(x: Value) -> Value:
+    return lax.logistic(x)
+
+
+@elementwise("LeakyRelu")
+def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
+    return jnp.where(x < 0, x * alpha, x)
+
+
+@elementwise("PRelu")
+def parametric_relu(x: Value, slope: Value) -> Value:
+    return jnp.where(x < 0, x * slope, x)
+
+
+@elementwise("ThresholdedRelu")
+def thresholded_relu(x: Value, *, alpha: float = 1) -> Value:
+    return jnp.where(x > alpha, x, 0)
+
+
+@elementwise("Elu")
+def elu(x: Value, *, alpha: float = 1) -> Value:
+    return jnp.where(x < 0, alpha * jnp.expm1(x), x)
+
+
+@elementwise("Selu")
+def selu(
+    x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+) -> Value:
+    return gamma * elu(x, alpha=alpha)
+
+
+@elementwise("HardSigmoid")
+def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return jnp.minimum(jnp.maximum(x * alpha + beta, 0), 1)
+
+
+@elementwise("HardSwish")
+def hard_swish(x: Value) -> Value:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@elementwise("Softplus")
+def softplus(x: Value) -> Value:
+    return jnp.logaddexp(x, 0)
+
+
+@elementwise("Softsign")
+def softsign(x: Value) -> Value:
+    return x / (1 + abs(x))
+
+
+@elementwise("Gelu")
+@elementwise("Gelu", MICROSOFT)
+def gelu(x: Value, *, approximate: str = "none") -> Value:
+    if approximate == "tanh":
+        # This equals x * (1 + tanh(u)) / 2, but loses no digits where tanh is near -1.
+        return x * lax.logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+    return x * (lax.erf(x * math.sqrt(0.5)) + 1) * 0.5
+
+
+@operator("Dropout")
+def dropout(
+    x: Value, ratio: Value = 0.5, training_mode: Value = None, *, seed: int = 0, context: Context
+) -> tuple[Value, Value]:
+    if training_mode is not None and context.known(training_mode):
+        if not isinstance(ratio, float):
+            ratio = context.known(ratio)
+        if ratio is None or ratio:
+            raise ValueError("it is in training mode, and would draw random numbers")
+    return x, jnp.ones(x.shape, bool if context.opset >= 10 else x.dtype)

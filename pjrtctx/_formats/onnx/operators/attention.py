@@ -1,0 +1,260 @@
+"""ONNX Runtime's attention operators. ONNX defines its own Attention as a function.
+
+Queries, keys and values have the axes [batch, heads, length, size] unless a name says otherwise.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pjrtctx._formats.onnx.operators.indexing import checked, take
+from pjrtctx._formats.onnx.operators.normalization import widened
+from pjrtctx._formats.onnx.operators.quantization import matmul_to_float
+from pjrtctx._formats.onnx.operators.table import (
+    MICROSOFT,
+    Context,
+    operator,
+    refuse,
+)
+from pjrtctx._formats.onnx.values import Known, Value
+
+
+def _split_heads(x: Value, heads: int) -> Value:
+    return jnp.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)).swapaxes(1, 2)
+
+
+def _attend(q: Value, k: Value, v: Value, scale: float, adjust: Callable[[Value], Value]) -> Value:
+    """Returns [batch, length, heads * size]. Several heads of `q` may share one of `k` and `v`."""
+    batch, heads, length, size = q.shape
+    grouped = widened(q).reshape(batch, k.shape[1], -1, size)
+    scores = jnp.matmul(grouped, widened(k).mT) * (scale or size**-0.5)
+    shares = jax.nn.softmax(adjust(scores.reshape(batch, heads, length, -1)))[..., : k.shape[2]]
+    y = jnp.matmul(shares.reshape(scores.shape), widened(v)).reshape(batch, heads, length, -1)
+    return y.swapaxes(1, 2).reshape(batch, length, -1).astype(q.dtype)
+
+
+def _masked(scores: Value, mask: Value, bias: Value, is_causal: int, filter_value: float) -> Value:
+    batch, _, length, total = scores.shape
+    keys = np.arange(total)
+    scores = scores if bias is None else scores + bias
+    if mask is not None:
+        if mask.ndim == 1 and len(mask) in (batch, 2 * batch):  # the ends, and then the starts
+            starts = mask[batch:, None] if len(mask) > batch else 0
+            mask = (keys < mask[:batch, None]) & (keys >= starts)
+        refuse(mask_of_this_shape=int(mask.ndim not in (2, 3)))
+        mask = mask[:, None, None] if mask.ndim == 2 else mask[:, None]
+        scores += jnp.where(mask > 0, 0, filter_value).astype(scores.dtype)
+    if is_causal and length > 1:
+        is_seen = jnp.arange(total) <= jnp.arange(total - length, total)[:, None]
+        scores = jnp.where(is_seen, scores, jnp.finfo(scores.dtype).min)
+    return scores
+
+
+def _self_attend(
+    mixed: Value,
+    mask: Value,
+    past: Value,
+    bias: Value,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: Sequence[int] = (),
+    scale: float = 0,
+    unidirectional: int = 0,
+    mask_filter_value: float = -10000,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> tuple[Value, Value]:
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    parts = jnp.split(mixed, np.cumsum(qkv_hidden_sizes[:2]).tolist() or 3, axis=-1)
+    q, k, v = (_split_heads(each, num_heads) for each in parts)
+    if past is not None:
+        k, v = jnp.concatenate([past[0], k], axis=2), jnp.concatenate([past[1], v], axis=2)
+    y = _attend(q, k, v, scale, lambda s: _masked(s, mask, bias, unidirectional, mask_filter_value))
+    return y, jnp.stack([k, v]) if k.shape == v.shape else None
+
+
+@operator("Attention", MICROSOFT)
+def self_attention(
+    x: Value,
+    w: Value,
+    bias: Value = None,
+    mask: Value = None,
+    past: Value = None,
+    attention_bias: Value = None,
+    **attributes: Any,
+) -> tuple[Value, Value]:
+    mixed = jnp.matmul(x, w)
+    return _self_attend(
+        mixed if bias is None else mixed + bias, mask, past, attention_bias, **attributes
+    )
+
+
+@operator("QAttention", MICROSOFT)
+def quantized_attention(
+    x: Value,
+    w: Value,
+    bias: Value,
+    x_scale: Value,
+    w_scale: Value,
+    mask: Value = None,
+    x_zero: Value = None,
+    w_zero: Value = None,
+    past: Value = None,
+    **attributes: Any,
+) -> tuple[Value, Value]:
+    return _self_attend(
+        matmul_to_float(x, w, x_scale, w_scale, x_zero, w_zero, bias),
+        mask,
+        past,
+        None,
+        **attributes,
+    )
+
+
+@operator("MultiHeadAttention", MICROSOFT)
+def multi_head_attention(
+    q: Value,
+    k: Value = None,
+    v: Value = None,
+    bias: Value = None,
+    mask: Value = None,
+    attention_bias: Value = None,
+    past_k: Value = None,
+    past_v: Value = None,
+    *,
+    num_heads: int,
+    scale: float = 0,
+    unidirectional: int = 0,
+    mask_filter_value: float = -10000,
+) -> tuple[Value, Value, Value]:
+    def unpack(x: Value) -> list[Value]:
+        return [x[:, :, :, n].reshape(*x.shape[:2], -1) for n in range(x.shape[3])]
+
+    q, k, v = unpack(q) if q.ndim == 5 else (q, *unpack(k)) if k.ndim == 5 else (q, k, v)
+    biases = [0] * 3 if bias is None else jnp.split(bias, [q.shape[2], 2 * q.shape[2]])
+    q, k, v = (
+        x if x.ndim == 4 else _split_heads(x + b, num_heads)
+        for x, b in zip((q, k, v), biases, strict=True)
+    )
+    if past_k is not None:
+        k, v = jnp.concatenate([past_k, k], axis=2), jnp.concatenate([past_v, v], axis=2)
+    adjust = partial(
+        _masked,
+        mask=mask,
+        bias=attention_bias,
+        is_causal=unidirectional,
+        filter_value=mask_filter_value,
+    )
+    return _attend(q, k, v, scale, adjust), k, v
+
+
+def _rotated(
+    x: Value, positions: Value, cos: Value, sin: Value, interleaved: int, context: Context
+) -> Value:
+    rows, half = checked(positions, len(cos), context), cos.shape[1]
+    cos, sin = take(cos, rows, 0)[:, None], take(sin, rows, 0)[:, None]
+    if interleaved:
+        a, b = jnp.moveaxis(x[..., : 2 * half].reshape(*x.shape[:-1], half, 2), -1, 0)
+    else:
+        a, b = x[..., :half], x[..., half : 2 * half]
+    turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
+    return jnp.concatenate([turned.reshape(*x.shape[:-1], 2 * half), x[..., 2 * half :]], axis=-1)
+
+
+@operator("RotaryEmbedding", MICROSOFT)
+def rotary_embedding(
+    x: Value,
+    positions: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1,
+    is_packed_batching: int = 0,
+    context: Context,
+) -> Value:
+    refuse(scale=scale - 1, is_packed_batching=is_packed_batching)
+    heads = x if x.ndim == 4 else _split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
+    if positions.size == 1:
+        positions = positions.reshape(1, 1) + np.arange(heads.shape[2])
+    half = (rotary_embedding_dim or heads.shape[3]) // 2
+    y = _rotated(heads, positions, cos[:, :half], sin[:, :half], interleaved, context)
+    return y if x.ndim == 4 else y.swapaxes(1, 2).reshape(x.shape)
+
+
+@operator("GroupQueryAttention", MICROSOFT)
+def group_query_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    past_k: Value,
+    past_v: Value,
+    last_positions: Value,
+    total_length: Known,
+    cos: Value = None,
+    sin: Value = None,
+    position_ids: Value = None,
+    bias: Value = None,
+    sinks: Value = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0,
+    softcap: float = 0,
+    local_window_size: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = 0,
+    qk_output: int = 0,
+    context: Context,
+) -> tuple[Value, Value, Value]:
+    if k is None:
+        cuts = [num_heads, num_heads + kv_num_heads]
+        q, k, v = jnp.split(_split_heads(q, num_heads + 2 * kv_num_heads), cuts, axis=1)
+    else:
+        q, k, v = (
+            _split_heads(q, num_heads),
+            _split_heads(k, kv_num_heads),
+            _split_heads(v, kv_num_heads),
+        )
+    length, total = q.shape[2], total_length.item()
+    ends = jnp.reshape(last_positions, (-1, 1)) + 1
+    # A first prompt starts at 0, and may be padded at its end.
+    starts = ends * 0 if length == total else ends - length
+    context.require((starts >= 0) & (ends <= total), "seqlens_k does not fit the sequence lengths")
+    positions = starts + np.arange(length, dtype=np.int32)
+    if do_rotary:
+        places = positions if position_ids is None else position_ids
+        q, k = (_rotated(x, places, cos, sin, rotary_interleaved, context) for x in (q, k))
+
+    def appended(past: Value, new: Value) -> Value:
+        past = new[:, :, :0] if past is None else past
+        room = jnp.pad(past, [(0, 0), (0, 0), (0, max(total - past.shape[2], 0)), (0, 0)])
+        return jax.vmap(partial(lax.dynamic_update_slice_in_dim, axis=1))(room, new, starts[:, 0])
+
+    def adjust(scores: Value) -> Value:
+        scores = softcap * jnp.tanh(scores / softcap) if softcap else scores
+        if bias is not None:
+            scores += jnp.pad(bias, [(0, 0)] * 3 + [(0, scores.shape[3] - bias.shape[3])])
+        ahead = jnp.arange(scores.shape[3]) - positions[:, None, :, None]
+        is_seen = (
+            (ahead <= 0) & (ahead > -local_window_size) if local_window_size >= 0 else ahead <= 0
+        )
+        scores = jnp.where(is_seen, scores, -np.inf)
+        if sinks is None and smooth_softmax <= 0:
+            return scores
+        extra = jnp.zeros(1) if sinks is None else sinks[:, None, None]
+        return jnp.concatenate(
+            [scores, jnp.broadcast_to(extra, (*scores.shape[:3], 1))], -1, dtype=scores.dtype
+        )
+
+    k, v = appended(past_k, k), appended(past_v, v)
+    return _attend(q, k, v, scale, adjust), k, v

@@ -1,0 +1,64 @@
+"""Conversions between element types."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax import lax
+
+from pjrtctx._formats.onnx.element_types import DTYPES
+from pjrtctx._formats.onnx.operators.table import (
+    elementwise,
+    structural,
+)
+from pjrtctx._formats.onnx.values import Value, is_known
+
+_SATURATING = [np.dtype(f"float8_{name}") for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")]
+
+
+def dtype_of(number: int) -> Any:
+    if number not in DTYPES:
+        raise ValueError("PJRT has no arrays of strings or of 6-bit floats")
+    return DTYPES[number]
+
+
+def convert(x: Value, dtype: Any, saturate: int = 1, round_mode: str = "up") -> Value:
+    if x.dtype == dtype:
+        return x
+    if is_known(x) and dtype.isbuiltin == x.dtype.isbuiltin == 1:
+        return x.astype(dtype)
+    x = jnp.asarray(x)
+    if dtype == ml_dtypes.float8_e8m0fnu:
+        return _to_power_of_two(x.astype(np.float32), saturate, round_mode)
+    if dtype in _SATURATING and saturate:
+        limit = float(ml_dtypes.finfo(dtype).max)
+        x = jnp.clip(x.astype(np.float64 if x.dtype.itemsize == 8 else np.float32), -limit, limit)
+    elif dtype.name in ("int2", "uint2", "int4", "uint4"):
+        limits, whole = ml_dtypes.iinfo(dtype), x.astype(np.int32)
+        fits = (whole >= limits.min) & (whole <= limits.max)
+        x = whole if "int" in x.dtype.name else jnp.where(fits, whole, 0)  # as ml_dtypes does
+    return x.astype(dtype)
+
+
+def _to_power_of_two(x: Value, saturate: int, round_mode: str) -> Value:
+    bits = lax.bitcast_convert_type(x, np.int32) & 0x7FFFFFFF
+    exponent = (bits + {"up": 2**23 - 1, "nearest": 2**22, "down": 0}[round_mode]) >> 23
+    exponent = jnp.minimum(exponent, 254) if saturate else jnp.where(bits == 0, 255, exponent)
+    exponent = jnp.where(jnp.isnan(x), 255, exponent).astype(np.uint8)
+    return lax.bitcast_convert_type(exponent, ml_dtypes.float8_e8m0fnu)
+
+
+@elementwise("Cast")
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up", xp: Any) -> Value:
+    return convert(x, dtype_of(to), saturate, round_mode)
+
+
+@structural("CastLike")
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return convert(x, like.dtype, saturate, round_mode)
+
+
+@elementwise("BitCast")
+def bit_cast(x: Value, *, to: int) -> Value:
+    return jnp.asarray(x).view(dtype_of(to))

@@ -1,0 +1,167 @@
+"""If, Loop and Scan.
+
+They become XLA's own control flow where they can. That needs the same shapes on every path. Failing
+that, their conditions must be known, and only the path that is taken is translated.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pjrtctx._errors import CompileError
+from pjrtctx._formats.onnx.operators.table import (
+    Context,
+    refuse,
+    structural,
+)
+from pjrtctx._formats.onnx.values import Bounded, Unknown, Value, is_known, settled
+
+MAX_UNROLLED = 2000  # iterations
+FEW_ITERATIONS = 4  # unrolling these keeps known values known, and costs little
+MAX_SCANNED = 2**20  # iterations, for each of which a loop's scan outputs have room
+
+_CANNOT_ROLL = (Unknown, CompileError, TypeError, ValueError)
+
+
+def _tensors(values: Sequence[Value]) -> list[Value]:
+    return [jnp.asarray(settled(each)) for each in values]
+
+
+@structural("If")
+def branch(
+    condition: Value, *, then_branch: Any, else_branch: Any, context: Context
+) -> tuple[Value, ...]:
+    if not is_known(condition):
+        with suppress(*_CANNOT_ROLL):
+            branches = [
+                partial(context.nested, context.translator.status, lambda f=each: _tensors(f()))
+                for each in (then_branch, else_branch)
+            ]
+            context.translator.status, results = lax.cond(condition.reshape(()), *branches)
+            return tuple(results)
+    return tuple(then_branch() if context.known(condition).item() else else_branch())
+
+
+@structural("Loop")
+def loop(
+    trips: Value = None, condition: Value = None, *states: Value, body: Any, context: Context
+) -> tuple[Value, ...]:
+    attempts = [_rolled, _unrolled]
+    if trips is not None and is_known(trips) and trips.item() <= FEW_ITERATIONS:
+        attempts.reverse()
+    try:
+        return attempts[0](trips, condition, states, body, context)
+    except _CANNOT_ROLL:
+        return attempts[1](trips, condition, states, body, context)
+
+
+def _unrolled(
+    trips: Value, condition: Value, states: Sequence[Value], body: Any, context: Context
+) -> tuple[Value, ...]:
+    limit = math.inf if trips is None else context.known(trips).item()
+    goes_on, rows = np.array(True) if condition is None else condition, list[Any]()
+    while len(rows) < limit and (condition is None or context.known(goes_on).item()):
+        if len(rows) == MAX_UNROLLED:
+            raise ValueError(f"it must be unrolled, and has over {MAX_UNROLLED} iterations")
+        goes_on, *results = body(np.array(len(rows)), goes_on, *states)
+        states = results[: len(states)]
+        rows.append(results[len(states) :])
+    if not rows:
+        _, (_, *results) = jax.eval_shape(
+            lambda: context.nested(np.int32(0), body, np.array(0), goes_on, *states)
+        )
+        return *states, *(
+            jnp.zeros((0, *each.shape), each.dtype) for each in results[len(states) :]
+        )
+    columns = zip(*rows, strict=True)
+    return *states, *((np if all(map(is_known, c)) else jnp).stack(c) for c in columns)
+
+
+def _rolled(
+    trips: Value, condition: Value, states: Sequence[Value], body: Any, context: Context
+) -> tuple[Value, ...]:
+    translator, count, states = context.translator, len(states), _tensors(states)
+    first = np.array(True) if condition is None else condition
+    may_stop = [not (is_known(first) and first.all())]
+
+    def step(index: Value, states: Sequence[Value]) -> tuple[Value, list[Value], list[Value]]:
+        goes_on, *results = body(index, np.ones(first.shape, bool), *states)
+        may_stop.append(condition is not None and not (is_known(goes_on) and goes_on.all()))
+        goes_on = jnp.asarray(goes_on).reshape(()) | (condition is None)
+        return goes_on, _tensors(results[:count]), _tensors(results[count:])
+
+    stacks = []
+    if len(body.graph.output) > 1 + count:
+        if trips is None or (bound := max(context.known(trips).item(), 0)) > MAX_SCANNED:
+            raise ValueError("it has scan outputs, and no bound on the number of its iterations")
+        _, (_, _, rows) = jax.eval_shape(
+            partial(context.nested, np.int32(0), step), np.int64(0), states
+        )
+        stacks = [jnp.zeros((bound, *row.shape), row.dtype) for row in rows]
+
+    def iterate(carried: tuple[Value, ...]) -> tuple[Value, ...]:
+        index, _, status, states, stacks = carried
+        status, (goes_on, states, rows) = context.nested(status, step, index, states)
+        stacks = [
+            each.at[index].set(row, mode="drop") if len(each) else each
+            for each, row in zip(stacks, rows, strict=True)
+        ]
+        return index + 1, goes_on, status, states, stacks
+
+    def continues(carried: tuple[Value, ...]) -> Value:
+        return carried[1] if trips is None else carried[1] & (carried[0] < trips.reshape(()))
+
+    start = np.int64(0), first.reshape(()), translator.status, states, stacks
+    done, _, translator.status, states, stacks = lax.while_loop(continues, iterate, start)
+    return *states, *(Bounded(each, 0, done) if any(may_stop) else each for each in stacks)
+
+
+@structural("Scan")
+def scan(
+    *inputs: Value,
+    body: Any,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+    directions: Sequence[int] = (),
+    context: Context,
+) -> tuple[Value, ...]:
+    def run(*inputs: Value) -> tuple[Value, ...]:
+        count = len(inputs) - num_scan_inputs
+        ways = _ways(inputs[count:], scan_input_axes, scan_input_directions or directions)
+        xs = [
+            jnp.moveaxis(x, axis, 0)[:: -1 if is_backwards else 1] for x, axis, is_backwards in ways
+        ]
+
+        def step(carried: tuple[Value, Any], row: Sequence[Value]) -> tuple[Any, list[Value]]:
+            status, results = context.nested(carried[0], body, *carried[1], *row)
+            return (status, _tensors(results[:count])), _tensors(results[count:])
+
+        start = context.translator.status, _tensors(inputs[:count])
+        (context.translator.status, states), ys = lax.scan(step, start, xs)
+        ways = _ways(ys, scan_output_axes, scan_output_directions)
+        return *states, *(
+            jnp.moveaxis(y[::-1] if is_backwards else y, 0, axis) for y, axis, is_backwards in ways
+        )
+
+    if context.opset > 8:
+        return run(*inputs)
+    refuse(sequence_lens=inputs[0])  # opset 8 also has a leading batch axis
+    items = (run(*(each[n] for each in inputs[1:])) for n in range(len(inputs[1])))
+    return tuple(map(jnp.stack, zip(*items, strict=True)))
+
+
+def _ways(
+    arrays: Sequence[Value], axes: Sequence[int], directions: Sequence[int]
+) -> list[tuple[Value, int, int]]:
+    none = [0] * len(arrays)
+    return list(zip(arrays, axes or none, directions or none, strict=True))

@@ -1,0 +1,151 @@
+"""Normalisations and softmax. Narrow floats are widened for means and variances."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pjrtctx._formats.onnx.element_types import DTYPES
+from pjrtctx._formats.onnx.operators.reductions import log_sum_exp
+from pjrtctx._formats.onnx.operators.table import (
+    MICROSOFT,
+    Context,
+    operator,
+)
+from pjrtctx._formats.onnx.values import Value
+
+
+def widened(x: Value) -> Value:
+    return jnp.asarray(x, np.float32 if x.dtype.itemsize < 4 else x.dtype)
+
+
+def per_channel(vector: Value, rank: int) -> Value:
+    return vector.reshape(vector.shape + (1,) * (rank - 1 - vector.ndim))
+
+
+def standardized(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
+    """Returns `x` with a mean of 0 and a variance of 1, its mean, and 1 over its deviation."""
+    wide = widened(x)
+    centred = wide - (mean := wide.mean(tuple(axes), keepdims=True))
+    factor = lax.rsqrt((centred * centred).mean(tuple(axes), keepdims=True) + epsilon)
+    return (centred * factor).astype(x.dtype), mean, factor
+
+
+def _along_axis(function: Callable[..., Value]) -> Callable[..., Value]:
+    def apply(x: Value, *, axis: int | None = None, context: Context) -> Value:
+        if not x.size:
+            return x
+        if context.opset >= 13 or axis in (-1, x.ndim - 1):
+            return function(x, axis=-1 if axis is None else axis).astype(x.dtype)
+        rows = x.reshape(math.prod(x.shape[: 1 if axis is None else axis]), -1)
+        return function(rows, axis=-1).reshape(x.shape).astype(x.dtype)
+
+    return apply
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    x = widened(x)
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - log_sum_exp(shifted, axis, keepdims=True)
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    return jax.nn.one_hot(x.argmax(axis), x.shape[axis], axis=axis)
+
+
+operator("Softmax")(_along_axis(jax.nn.softmax))
+operator("LogSoftmax")(_along_axis(_log_softmax))
+operator("Hardmax")(_along_axis(_hardmax))
+
+
+@operator("BatchNormalization")
+def batch_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
+) -> tuple[Value, ...]:
+    running: tuple[Value, ...] = ()
+    if training_mode:
+        axes = 0, *range(2, x.ndim)
+        old, (mean, variance) = (mean, variance), (x.mean(axes), x.var(axes))
+        running = tuple(
+            a * momentum + b * (1 - momentum) for a, b in zip(old, (mean, variance), strict=True)
+        )
+    factor = widened(scale) / jnp.sqrt(widened(variance) + epsilon)
+    y = (x - per_channel(mean, x.ndim)) * per_channel(factor, x.ndim) + per_channel(bias, x.ndim)
+    return y.astype(x.dtype), *running
+
+
+@operator("InstanceNormalization")
+def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    normal, _, _ = standardized(x, range(2, x.ndim), epsilon)
+    return normal * per_channel(scale, x.ndim) + per_channel(bias, x.ndim)
+
+
+@operator("GroupNormalization")
+def group_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    normal, _, _ = standardized(x.reshape(len(x), num_groups, -1), [2], epsilon)
+    # Opset 18 has a scale for each group, and later ones have one for each channel.
+    scale, bias = (jnp.repeat(each, x.shape[1] // len(each)) for each in (scale, bias))
+    return normal.reshape(x.shape) * per_channel(scale, x.ndim) + per_channel(bias, x.ndim)
+
+
+@operator("LayerNormalization")
+def layer_norm(
+    x: Value,
+    scale: Value,
+    bias: Value = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Value, Value, Value]:
+    normal, mean, factor = standardized(x, range(axis % x.ndim, x.ndim), epsilon)
+    y = normal * scale if bias is None else normal * scale + bias
+    return y, mean.astype(DTYPES[stash_type]), factor.astype(DTYPES[stash_type])
+
+
+@operator("RMSNormalization SimplifiedLayerNormalization")
+@operator("SimplifiedLayerNormalization", MICROSOFT)
+def rms_norm(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Value, Value]:
+    wide, axes = widened(x), tuple(range(axis % x.ndim, x.ndim))
+    factor = lax.rsqrt((wide * wide).mean(axes, keepdims=True) + epsilon)
+    return (wide * factor).astype(scale.dtype) * scale, factor
+
+
+@operator("LpNormalization")
+def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    norm = jnp.linalg.norm(x, p, axis, keepdims=True)
+    return jnp.where(norm == 0, 0, x / norm)
+
+
+@operator("LRN")
+def local_response_norm(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
+) -> Value:
+    padded = jnp.pad(
+        widened(x) ** 2, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
+    )
+    total = reduce(jnp.add, (padded[:, n : n + x.shape[1]] for n in range(size)))
+    return (x / (bias + alpha / size * total) ** beta).astype(x.dtype)

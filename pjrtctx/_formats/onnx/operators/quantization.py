@@ -1,0 +1,366 @@
+"""Quantised operators, of the default domain and of ONNX Runtime.
+
+They are written in the two forms that the CPU kernels recognise: a product of bytes less their zero
+points in int32, and a float weight that is `(q - zero) * scale`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax import lax
+
+from pjrtctx._formats.onnx.operators import arithmetic
+from pjrtctx._formats.onnx.operators.casts import convert, dtype_of
+from pjrtctx._formats.onnx.operators.indexing import checked, take
+from pjrtctx._formats.onnx.operators.normalization import per_channel, widened
+from pjrtctx._formats.onnx.operators.recurrent import lstm
+from pjrtctx._formats.onnx.operators.table import (
+    MICROSOFT,
+    Context,
+    operator,
+    refuse,
+)
+from pjrtctx._formats.onnx.operators.windows import average_pool, convolution, global_average_pool
+from pjrtctx._formats.onnx.values import Value, is_known
+
+
+def _spread(parameter: Value, shape: Sequence[int], axis: int, block_size: int = 0) -> Value:
+    """Returns a scale or a zero point in a shape that broadcasts against the tensor's."""
+    if block_size and parameter.ndim == len(shape):
+        return lax.slice_in_dim(
+            jnp.repeat(parameter, block_size, axis), 0, shape[axis], axis=axis % len(shape)
+        )
+    if parameter.size == 1:
+        return parameter.reshape(())
+    return parameter.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
+
+
+@operator("QuantizeLinear")
+@operator("QuantizeLinear", MICROSOFT)
+def quantize(
+    x: Value,
+    scale: Value,
+    zero: Value = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    dtype = dtype_of(output_dtype or 2) if zero is None else zero.dtype
+    exact = (
+        dtype_of(precision)
+        if precision
+        else scale.dtype
+        if scale.dtype.itemsize > 1
+        else np.float32
+    )
+    y = (jnp.asarray(x, exact) / _spread(scale, x.shape, axis, block_size).astype(exact)).astype(
+        np.float32
+    )
+    y = jnp.rint(y) if "int" in dtype.name else y
+    y = y if zero is None else y + _spread(zero, x.shape, axis, block_size).astype(np.float32)
+    if "int" not in dtype.name:
+        return convert(y, dtype, saturate)
+    limits = ml_dtypes.iinfo(dtype)
+    return jnp.clip(y, float(limits.min), float(limits.max)).astype(dtype)
+
+
+@operator("DequantizeLinear")
+@operator("DequantizeLinear", MICROSOFT)
+def dequantize(
+    x: Value,
+    scale: Value,
+    zero: Value = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    shape, dtype = x.shape, dtype_of(output_dtype) if output_dtype else scale.dtype
+    spread: Callable[[Value], Value] = partial(
+        _spread, shape=shape, axis=axis, block_size=block_size
+    )
+    if block_size and scale.ndim == x.ndim and not shape[axis] % block_size:
+        axis %= x.ndim
+        x = x.reshape(*shape[:axis], -1, block_size, *shape[axis + 1 :])
+        spread = partial(jnp.expand_dims, axis=axis + 1)
+    y = jnp.asarray(x).astype(np.float32)
+    if zero is not None and not (is_known(zero) and not zero.astype(np.float32).any()):
+        y -= spread(zero).astype(np.float32)
+    return (y * spread(scale).astype(np.float32)).reshape(shape).astype(dtype)
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
+    low, high = jnp.min(x, initial=0), jnp.max(x, initial=0)
+    scale = jnp.where(high == low, 1, (high - low) / 255)
+    zero = jnp.rint(jnp.clip(-low / scale, 0, 255)).astype(np.uint8)
+    return quantize(x, scale, zero), scale, zero
+
+
+def _centred(x: Value, zero: Value, axis: int) -> Value:
+    x = jnp.asarray(x).astype(np.int32)
+    if zero is None or (is_known(zero) and not zero.any()):
+        return x
+    return x - (zero if zero.ndim > 1 else _spread(zero, x.shape, axis)).astype(np.int32)
+
+
+@operator("MatMulInteger")
+@operator("MatMulInteger16", MICROSOFT)
+def integer_matmul(a: Value, b: Value, a_zero: Value = None, b_zero: Value = None) -> Value:
+    return jnp.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+
+
+@operator("ConvInteger")
+def integer_convolution(
+    x: Value, w: Value, x_zero: Value = None, w_zero: Value = None, **geometry: Any
+) -> Value:
+    x, w = _centred(x, x_zero, 1), _centred(w, w_zero, 0)
+    if math.prod(w.shape[1:]) <= 256:  # float32 holds such sums exactly, and every device has it
+        with jax.default_matmul_precision("highest"):
+            return convolution(x.astype(np.float32), w.astype(np.float32), **geometry).astype(
+                np.int32
+            )
+    return convolution(x, w, **geometry)
+
+
+def _requantize(sums: Value, factor: Value, zero: Value) -> Value:
+    return quantize(sums.astype(np.float32) * factor, np.float32(1), zero)
+
+
+@operator("QLinearMatMul")
+def quantized_matmul(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
+    a_scale = a_scale if a_scale.ndim > 1 else _spread(a_scale, a.shape, -2)
+    if "int" not in a.dtype.name:
+        return quantize(
+            dequantize(a, a_scale, a_zero) @ dequantize(b, b_scale, b_zero, axis=-1),
+            y_scale,
+            y_zero,
+        )
+    factor = widened(a_scale) * widened(b_scale) / widened(y_scale)
+    return _requantize(integer_matmul(a, b, a_zero, b_zero), factor, y_zero)
+
+
+@operator("QLinearConv")
+@operator("QLinearConv", MICROSOFT)
+def quantized_convolution(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value = None,
+    *,
+    channels_last: int = 0,
+    **geometry: Any,
+) -> Value:
+    sums = integer_convolution(
+        jnp.moveaxis(x, -1, 1) if channels_last else x, w, x_zero, w_zero, **geometry
+    )
+    sums = sums.astype(np.float32) + (
+        0 if bias is None else per_channel(bias, x.ndim).astype(np.float32)
+    )
+    y = _requantize(sums, _spread(x_scale * w_scale / y_scale, sums.shape, 1), y_zero)
+    return jnp.moveaxis(y, 1, -1) if channels_last else y
+
+
+@operator("MatMulIntegerToFloat", MICROSOFT)
+def matmul_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value = None,
+    b_zero: Value = None,
+    bias: Value = None,
+) -> Value:
+    y = integer_matmul(a, b, a_zero, b_zero).astype(np.float32) * (a_scale * b_scale)
+    return (y if bias is None else y + bias).astype(a_scale.dtype)
+
+
+@operator("DynamicQuantizeMatMul", MICROSOFT)
+def dynamic_matmul(
+    a: Value, b: Value, b_scale: Value, b_zero: Value = None, bias: Value = None
+) -> Value:
+    a, a_scale, a_zero = dynamic_quantize(a)
+    return matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@operator("QGemm", MICROSOFT)
+def quantized_gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    c: Value = None,
+    y_scale: Value = None,
+    y_zero: Value = None,
+    *,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    sums = integer_matmul(a.T if transA else a, b.T if transB else b, a_zero, b_zero)
+    y = (sums if c is None else sums + c).astype(np.float32) * (alpha * a_scale * b_scale)
+    return y if y_scale is None else quantize(y, y_scale, y_zero)
+
+
+@operator("DynamicQuantizeLSTM", MICROSOFT)
+def quantized_lstm(
+    x: Value, w: Value, r: Value, *others: Value, **attributes: Any
+) -> tuple[Value, ...]:
+    """Only the weights are quantised here, which is closer to the original model."""
+    *states, w_scale, w_zero, r_scale, r_zero = others
+
+    def weight(q: Value, scale: Value, zero: Value) -> Value:
+        return (
+            (q.astype(np.float32) - zero.reshape(len(q), 1, -1)) * scale.reshape(len(q), 1, -1)
+        ).mT
+
+    return lstm(x, weight(w, w_scale, w_zero), weight(r, r_scale, r_zero), *states, **attributes)
+
+
+def _in_floats(function: Callable[..., Value], count: int) -> Callable[..., Value]:
+    """Makes an operator with a tensor, a scale and a zero point for each of `count` inputs."""
+
+    def apply(*inputs: Value, channels_last: int = 0, **attributes: Any) -> Value:
+        floats = [dequantize(*inputs[at : at + 3]) for at in range(0, 3 * count, 3)]
+        if channels_last:
+            y = jnp.moveaxis(function(jnp.moveaxis(floats[0], -1, 1), **attributes), 1, -1)
+        else:
+            y = function(*floats, **attributes)
+        scale, zero = (*inputs[3 * count :], None)[:2]
+        return quantize(y, scale, np.zeros((), inputs[0].dtype) if zero is None else zero)
+
+    return apply
+
+
+def _softmax(x: Value, *, opset: int, axis: int = -1) -> Value:
+    return jax.nn.softmax(x, axis if opset >= 13 else tuple(range(axis % x.ndim, x.ndim)))
+
+
+def _mean(x: Value, *, axes: Sequence[int], keepdims: int = 1) -> Value:
+    return x.mean(tuple(axes), keepdims=bool(keepdims))
+
+
+for _name, _function, _count in (
+    ("Add", jnp.add, 2),
+    ("Mul", jnp.multiply, 2),
+    ("Sigmoid", arithmetic.sigmoid, 1),
+    ("LeakyRelu", arithmetic.leaky_relu, 1),
+    ("AveragePool", average_pool, 1),
+    ("GlobalAveragePool", global_average_pool, 1),
+    ("Softmax", _softmax, 1),
+    ("ReduceMean", _mean, 1),
+):
+    operator(f"QLinear{_name}", MICROSOFT)(_in_floats(_function, _count))
+
+
+@operator("QLinearWhere", MICROSOFT)
+def quantized_where(condition: Value, *inputs: Value) -> Value:
+    return _in_floats(partial(jnp.where, condition), 2)(*inputs)
+
+
+@operator("QLinearConcat", MICROSOFT)
+def quantized_concatenate(scale: Value, zero: Value, *inputs: Value, axis: int) -> Value:
+    return _in_floats(lambda *parts: jnp.concatenate(parts, axis), len(inputs) // 3)(
+        *inputs, scale, zero
+    )
+
+
+def _unpacked(packed: Value, bits: int) -> Value:
+    """Splits each byte of the last axis, lowest bits first."""
+    if bits not in (2, 4, 8):
+        raise ValueError(f"weights of {bits} bits are not supported")
+    parts = [(jnp.asarray(packed) >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    return packed if bits == 8 else jnp.stack(parts, -1).reshape(*packed.shape[:-1], -1)
+
+
+@operator("MatMulNBits", MICROSOFT)
+def matmul_n_bits(
+    a: Value,
+    b: Value,
+    scales: Value,
+    zeros: Value = None,
+    groups: Value = None,
+    bias: Value = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Value:
+    blocks = -(-K // block_size)
+    q = _unpacked(b.reshape(N, blocks, -1), bits).astype(np.uint8 if bits == 8 else ml_dtypes.uint4)
+    if zeros is None:
+        zeros = np.float32(2 ** (bits - 1))
+    else:
+        zeros = zeros.reshape(N, -1)
+        zeros = (_unpacked(zeros, bits) if zeros.dtype == np.uint8 else zeros)[:, :blocks, None]
+    scales = scales.reshape(N, blocks, 1)
+    if groups is not None:  # each row of the weight says which block it belongs to
+        q = q.reshape(N, -1, 1)[:, :K]
+        scales, zeros = (
+            jnp.broadcast_to(each, scales.shape)[:, groups[:K]] for each in (scales, zeros)
+        )
+    w = (
+        (jnp.asarray(q).astype(np.float32) - zeros.astype(np.float32)) * scales.astype(np.float32)
+    ).reshape(N, -1)
+    padded = jnp.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, w.shape[1] - K)]) if w.shape[1] > K else a
+    y = jnp.matmul(padded.astype(np.float32), w.T).astype(a.dtype)
+    return y if bias is None else y + bias
+
+
+@operator("GatherBlockQuantized", MICROSOFT)
+def gather_quantized(
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value = None,
+    *,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+    block_size: int = 128,
+    bits: int = 4,
+    context: Context,
+) -> Value:
+    gather_axis, quantize_axis = gather_axis % data.ndim, quantize_axis % data.ndim
+    refuse(gather_axis_equal_to_quantize_axis=int(gather_axis == quantize_axis))
+    rows = checked(indices.ravel(), data.shape[gather_axis], context)
+    q, scales = take(data, rows, gather_axis), take(scales, rows, gather_axis)
+    zeros = None if zeros is None else take(zeros, rows, gather_axis)
+    if data.dtype == np.uint8:
+        q = _unpacked(q, bits)
+        zeros = (
+            np.uint8(2 ** (bits - 1))
+            if zeros is None
+            else _unpacked(zeros, bits)[..., : scales.shape[-1]]
+        )
+        zeros = jnp.broadcast_to(zeros, scales.shape)
+    y = dequantize(
+        q, scales, zeros, axis=quantize_axis, block_size=block_size or q.shape[quantize_axis]
+    )
+    return y.reshape(*y.shape[:gather_axis], *indices.shape, *y.shape[gather_axis + 1 :])

@@ -1,0 +1,107 @@
+"""Reductions, running totals and sorting."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pjrtctx._formats.onnx.operators.table import (
+    operator,
+)
+from pjrtctx._formats.onnx.values import Known, Value, integers
+
+
+def lowest(dtype: Any) -> Any:
+    return False if dtype.kind == "b" else np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf
+
+
+def highest(dtype: Any) -> Any:
+    return True if dtype.kind == "b" else np.iinfo(dtype).max if dtype.kind in "iu" else np.inf
+
+
+# For an element type, the element that leaves a reduction's result as it is.
+IDENTITIES: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2"), lambda dtype: 0),
+    "ReduceProd": lambda dtype: 1,
+    "ReduceMax": lowest,
+    "ReduceMin": highest,
+}
+
+
+def log_sum_exp(x: Value, axis: Any, keepdims: bool) -> Value:
+    """The largest term is left out of the sum, so that it cannot round the others away."""
+    x = jnp.asarray(x, np.float64 if x.dtype.kind in "iu" else x.dtype)
+    top = jnp.max(x, axis, keepdims=True, initial=-np.inf)
+    rest = jnp.where(x == top, 0, jnp.exp(x - top)).sum(axis, keepdims=True)
+    total = top + jnp.log1p(rest + ((x == top).sum(axis, dtype=x.dtype, keepdims=True) - 1))
+    return total if keepdims else total.squeeze(axis)
+
+
+# Each takes the array module, the array, and NumPy's `axis` and `keepdims`.
+_REDUCTIONS: dict[str, Callable[..., Value]] = {
+    "ReduceSum": lambda xp, x, **how: xp.sum(x, **how),
+    "ReduceSumSquare": lambda xp, x, **how: xp.sum(x * x, **how),
+    "ReduceL1": lambda xp, x, **how: xp.sum(abs(x), **how),
+    "ReduceL2": lambda xp, x, **how: xp.sqrt(xp.sum(x * x, **how)),
+    "ReduceLogSum": lambda xp, x, **how: xp.log(xp.sum(x, **how)),
+    "ReduceLogSumExp": lambda xp, x, **how: log_sum_exp(x, **how),
+    "ReduceMean": lambda xp, x, **how: xp.mean(x, **how),
+    "ReduceProd": lambda xp, x, **how: xp.prod(x, **how),
+    "ReduceMax": lambda xp, x, **how: xp.max(x, initial=lowest(x.dtype), **how),
+    "ReduceMin": lambda xp, x, **how: xp.min(x, initial=highest(x.dtype), **how),
+}
+
+
+def _reduction(function: Callable[..., Value]) -> Callable[..., Value]:
+    def apply(
+        x: Value, axes: Known = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0, xp: Any
+    ) -> Value:
+        listed = () if axes is None else tuple({axis % x.ndim for axis in integers(axes)})
+        axis = listed if listed or noop_with_empty_axes else None
+        wide = x.astype(np.float32) if x.dtype.name in ("float16", "bfloat16") else x
+        return function(xp, wide, axis=axis, keepdims=bool(keepdims)).astype(x.dtype)
+
+    return apply
+
+
+def _position_of(function: str) -> Callable[..., Value]:
+    def apply(
+        x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, xp: Any
+    ) -> Value:
+        find = partial(getattr(xp, function), axis=axis, keepdims=bool(keepdims))
+        found = x.shape[axis] - 1 - find(xp.flip(x, axis)) if select_last_index else find(x)
+        return found.astype(np.int64)
+
+    return apply
+
+
+def _running(function: str, first: int) -> Callable[..., Value]:
+    def apply(x: Value, axis: Known, *, exclusive: int = 0, reverse: int = 0, xp: Any) -> Value:
+        x = xp.moveaxis(x, axis.item(), 0)
+        x = x[::-1] if reverse else x
+        x = xp.concatenate([xp.full_like(x[:1], first), x[:-1]]) if exclusive else x
+        x = getattr(xp, function)(x, axis=0, dtype=x.dtype)
+        return xp.moveaxis(x[::-1] if reverse else x, 0, axis.item())
+
+    return apply
+
+
+for _name, _function in _REDUCTIONS.items():
+    operator(_name)(_reduction(_function))
+operator("ArgMax")(_position_of("argmax"))
+operator("ArgMin")(_position_of("argmin"))
+operator("CumSum")(_running("cumsum", 0))
+operator("CumProd")(_running("cumprod", 1))
+
+
+@operator("TopK")
+def top_k(
+    x: Value, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Value, Value]:
+    x = jnp.moveaxis(x, axis, -1)
+    turn = jnp.asarray if largest else jnp.invert if x.dtype.kind in "iu" else jnp.negative
+    values, places = lax.top_k(turn(x), integers(k)[0])
+    return jnp.moveaxis(turn(values), -1, axis), jnp.moveaxis(places, -1, axis).astype(np.int64)

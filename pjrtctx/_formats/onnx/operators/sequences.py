@@ -1,0 +1,85 @@
+"""Sequences and optionals, which exist only while translating, as lists and None."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from pjrtctx._formats.onnx.operators.table import (
+    structural,
+)
+from pjrtctx._formats.onnx.values import Known, Value, is_known
+
+
+@structural("SequenceEmpty")
+def empty(*, dtype: int = 1) -> list[Value]:
+    return []
+
+
+@structural("SequenceConstruct")
+def construct(*tensors: Value) -> list[Value]:
+    return list(tensors)
+
+
+@structural("SequenceLength")
+def length(sequence: list[Value]) -> Value:
+    return np.int64(len(sequence))
+
+
+@structural("SequenceAt")
+def element_at(sequence: list[Value], position: Known) -> Value:
+    return sequence[position.item()]
+
+
+@structural("SequenceInsert")
+def insert(sequence: list[Value], tensor: Value, position: Known = None) -> list[Value]:
+    at = len(sequence) if position is None else position.item()
+    return [*sequence[:at], tensor, *sequence[at:]]
+
+
+@structural("SequenceErase")
+def erase(sequence: list[Value], position: Known = None) -> list[Value]:
+    shorter = list(sequence)
+    del shorter[-1 if position is None else position.item()]
+    return shorter
+
+
+@structural("SequenceMap")
+def map_over(*inputs: Value, body: Any) -> tuple[list[Value], ...]:
+    rows = [
+        body(*(x[n] if isinstance(x, list) else x for x in inputs)) for n in range(len(inputs[0]))
+    ]
+    return tuple([row[at] for row in rows] for at in range(len(body.graph.output)))
+
+
+@structural("ConcatFromSequence")
+def concatenate(sequence: list[Value], *, axis: int, new_axis: int = 0) -> Value:
+    xp: Any = np if all(map(is_known, sequence)) else jnp
+    return (xp.stack if new_axis else xp.concatenate)(sequence, axis)
+
+
+@structural("SplitToSequence")
+def split(x: Value, split: Known = None, *, axis: int = 0, keepdims: int = 1) -> list[Value]:
+    xp: Any = np if is_known(x) else jnp
+    if split is not None and split.ndim:
+        return list(xp.split(x, np.cumsum(split)[:-1].tolist(), axis))
+    step = 1 if split is None else split.item()
+    parts = xp.split(x, list(range(step, x.shape[axis], step)), axis)
+    return [each if keepdims or split is not None else each.squeeze(axis) for each in parts]
+
+
+@structural("Optional")
+def optional(value: Value = None, *, type: Any = None) -> Value:
+    return value
+
+
+@structural("OptionalHasElement")
+def has_element(value: Value = None) -> Value:
+    return np.bool_(value is not None)
+
+
+@structural("OptionalGetElement")
+def get_element(value: Value) -> Value:
+    if value is None:
+        raise ValueError("the optional is empty")
+    return value

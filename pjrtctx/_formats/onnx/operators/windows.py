@@ -1,0 +1,222 @@
+"""Convolutions and pooling."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pjrtctx._formats.onnx.operators.indexing import checked
+from pjrtctx._formats.onnx.operators.normalization import per_channel, widened
+from pjrtctx._formats.onnx.operators.reductions import lowest
+from pjrtctx._formats.onnx.operators.table import (
+    Context,
+    operator,
+)
+from pjrtctx._formats.onnx.values import Known, Value, integers
+
+
+class Window:
+    """The attributes that convolutions and pools share, with their defaults filled in."""
+
+    def __init__(
+        self,
+        image: Sequence[int],
+        kernel_shape: Sequence[int],
+        auto_pad: str = "NOTSET",
+        pads: Sequence[int] = (),
+        strides: Sequence[int] = (),
+        dilations: Sequence[int] = (),
+        ceil_mode: int = 0,
+    ) -> None:
+        rank = len(image)
+        self.image, self.kernel = list(image), list(kernel_shape)
+        self.strides, self.dilations = list(strides or [1] * rank), list(dilations or [1] * rank)
+        self.spans = [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
+        given = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
+        self.padding = list(zip(given[:rank], given[rank:], strict=True))
+        self.overhang = [0] * rank  # further padding at the end, which `ceil_mode` asks for
+        for axis, (size, span, stride) in enumerate(
+            zip(image, self.spans, self.strides, strict=True)
+        ):
+            if auto_pad.startswith("SAME"):
+                total = max((-(-size // stride) - 1) * stride + span - size, 0)
+                self.padding[axis] = _halves(total, auto_pad)
+            elif ceil_mode and auto_pad != "VALID":
+                before, after = self.padding[axis]
+                last = -(-(before + size + after - span) // stride) * stride
+                last -= stride * (last >= before + size)  # no window may start in the padding
+                self.overhang[axis] = max(last + span - before - size - after, 0)
+
+    def pool(self, x: Value, start: Any, combine: Callable[..., Value]) -> Value:
+        padding = [(a, b + more) for (a, b), more in zip(self.padding, self.overhang, strict=True)]
+        return lax.reduce_window(
+            x,
+            np.array(start, x.dtype),
+            combine,
+            (1, 1, *self.kernel),
+            (1, 1, *self.strides),
+            [(0, 0), (0, 0), *padding],
+            window_dilation=(1, 1, *self.dilations),
+        )
+
+    def positions(self, axis: int) -> Any:
+        """Returns the place in the image of each window's taps, as [windows, taps]."""
+        before, after = self.padding[axis]
+        end = self.image[axis] + after + self.overhang[axis] - self.spans[axis]
+        starts = np.arange(-before, end + 1, self.strides[axis])
+        return starts[:, None] + np.arange(self.kernel[axis]) * self.dilations[axis]
+
+    def flat_positions(self) -> tuple[Any, Any]:
+        """Returns each tap's flat place and whether it is inside the image, as [*windows, taps]."""
+        rank, flat, is_inside = len(self.image), np.int64(0), np.True_
+        for axis, size in enumerate(self.image):
+            others = tuple(n for n in range(2 * rank) if n % rank != axis)
+            places = np.expand_dims(self.positions(axis), others)
+            flat, is_inside = flat * size + places, is_inside & (places >= 0) & (places < size)
+        shape = *np.shape(flat)[:rank], -1
+        return np.where(is_inside, flat, 0).reshape(shape), is_inside.reshape(shape)
+
+
+def _halves(total: int, auto_pad: str) -> tuple[int, int]:
+    small, large = total // 2, total - total // 2
+    return (small, large) if auto_pad == "SAME_UPPER" else (large, small)
+
+
+def _with_bias(y: Value, bias: Value) -> Value:
+    return y if bias is None else y + per_channel(bias, y.ndim)
+
+
+@operator("Conv")
+def convolution(
+    x: Value,
+    w: Value,
+    bias: Value = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+) -> Value:
+    window = Window(x.shape[2:], w.shape[2:], auto_pad, pads, strides, dilations)
+    y = lax.conv_general_dilated(
+        x, w, window.strides, window.padding, None, window.dilations, feature_group_count=group
+    )
+    if 0 in y.shape[2:]:
+        raise ValueError(f"its input of {list(x.shape[2:])} is smaller than its kernel")
+    return _with_bias(y, bias)
+
+
+@operator("ConvTranspose")
+def transposed_convolution(
+    x: Value,
+    w: Value,
+    bias: Value = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+) -> Value:
+    rank, padding = x.ndim - 2, []
+    window = Window(x.shape[2:], w.shape[2:], "NOTSET", pads, strides, dilations)
+    for axis, (size, span, stride) in enumerate(
+        zip(window.image, window.spans, window.strides, strict=True)
+    ):
+        extra, (before, after) = output_padding[axis] if output_padding else 0, window.padding[axis]
+        if output_shape or auto_pad.startswith("SAME"):
+            wanted = output_shape[axis - rank] if output_shape else size * stride
+            total = stride * (size - 1) + extra + span - wanted
+            before, after = _halves(total, auto_pad) if total > 0 else (0, total)
+        padding.append((span - 1 - before, span - 1 - after + extra))
+    by_group = jnp.reshape(w, (group, len(w) // group, *w.shape[1:])).swapaxes(1, 2)
+    kernel = jnp.flip(by_group.reshape(-1, *by_group.shape[2:]), range(2, x.ndim))
+    y = lax.conv_general_dilated(
+        x, kernel, [1] * rank, padding, window.strides, window.dilations, feature_group_count=group
+    )
+    return _with_bias(y, bias)
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Value, *, storage_order: int = 0, context: Context, **geometry: Any
+) -> tuple[Value, ...]:
+    window = Window(x.shape[2:], **geometry)
+    y = window.pool(x, lowest(x.dtype), lax.max)
+    if context.outputs < 2:
+        return (y,)
+    places, is_inside = window.flat_positions()
+    taps = jnp.reshape(x, (*x.shape[:2], -1))[..., places]
+    best = ((taps == y[..., None]) & is_inside).argmax(-1, keepdims=True)
+    if storage_order:
+        places = np.ravel_multi_index(np.unravel_index(places, x.shape[2:]), x.shape[2:], order="F")
+    found = jnp.take_along_axis(places[None, None], best, -1)[..., 0]
+    planes = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
+    return y, found + planes * math.prod(x.shape[2:])
+
+
+@operator("AveragePool")
+def average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Value:
+    window, counts = Window(x.shape[2:], **geometry), []
+    if count_include_pad and any(window.overhang) and max(window.dilations) > 1:
+        raise ValueError(
+            "ONNX and ONNX Runtime disagree on the divisor of a dilated window that ceil_mode "
+            "lets hang over the padding"
+        )
+    for axis, size in enumerate(window.image):
+        before, after = window.padding[axis] if count_include_pad else (0, 0)
+        places = window.positions(axis)
+        counts.append(((places >= -before) & (places < size + after)).sum(axis=1))
+    sums, count = window.pool(widened(x), 0, lax.add), reduce(np.multiply.outer, counts)
+    count = count.flat[0] if count.size and (count == count.flat[0]).all() else count
+    return (sums / count.astype(sums.dtype)).astype(x.dtype)
+
+
+@operator("LpPool")
+def lp_pool(x: Value, *, p: int = 2, **geometry: Any) -> Value:
+    return Window(x.shape[2:], **geometry).pool(jnp.abs(x) ** p, 0, lax.add) ** (1 / p)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Value) -> Value:
+    return jnp.mean(x, tuple(range(2, x.ndim)), keepdims=True)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return jnp.max(x, tuple(range(2, x.ndim)), keepdims=True)
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return jnp.sum(jnp.abs(x) ** p, tuple(range(2, x.ndim)), keepdims=True) ** (1 / p)
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Value, indices: Value, output_shape: Known = None, *, context: Context, **geometry: Any
+) -> Value:
+    window = Window(x.shape[2:], **geometry)
+    axes = zip(window.image, window.strides, window.kernel, window.padding, strict=True)
+    shape = [*x.shape[:2], *((size - 1) * stride + k - sum(pair) for size, stride, k, pair in axes)]
+    shape = shape if output_shape is None else integers(output_shape)
+    places = checked(indices.ravel(), math.prod(shape), context)
+    return jnp.zeros(math.prod(shape), x.dtype).at[places].set(x.ravel()).reshape(shape)
+
+
+@operator("Col2Im")
+def columns_to_image(x: Value, image_shape: Known, block_shape: Known, **geometry: Any) -> Value:
+    window = Window(image := integers(image_shape), integers(block_shape), **geometry)
+    places, is_inside = (each.reshape(-1, each.shape[-1]).T for each in window.flat_positions())
+    columns = jnp.where(is_inside, x.reshape(len(x), -1, *places.shape), 0)
+    flat = jnp.zeros((*columns.shape[:2], math.prod(image)), x.dtype).at[..., places].add(columns)
+    return flat.reshape(*flat.shape[:2], *image)

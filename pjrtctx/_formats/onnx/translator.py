@@ -1,0 +1,257 @@
+"""Walks a graph, and calls the function of each operator on known or traced values."""
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+
+from pjrtctx._errors import CompileError, Error
+from pjrtctx._formats.onnx import bounded, functions, operators
+from pjrtctx._formats.onnx.element_types import DTYPES
+from pjrtctx._formats.onnx.graphs import fuse_log_sum_exp, in_order, label, opsets_of, tensor_index
+from pjrtctx._formats.onnx.operators.table import Operator
+from pjrtctx._formats.onnx.values import Bounded, Unknown, Value, has_counts, is_known, settled
+
+MAX_FOLDED = 2**16  # elements; anything larger is computed by the program, and not stored in it
+PASSED = np.int32(2**31 - 1)  # the status of a run in which no check has failed
+
+
+@dataclass(frozen=True)
+class Scope:
+    values: ChainMap[str, Value]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, Any]  # of the node that called the function that this is part of
+    caller: str | None = None  # the standard operator that this is part of, for messages
+
+
+class Translator:
+    """Translates one model once.
+
+    Attributes:
+        checks: The message for each check that the program makes as it runs.
+        status: The lowest index of a check that has failed, or `PASSED`.
+    """
+
+    def __init__(
+        self, model: Any, tensors: Sequence[Value], is_eager: bool, has_float64: bool
+    ) -> None:
+        """With `is_eager`, JAX computes what NumPy cannot from known values, which is slow."""
+        self._model, self._tensors, self._is_eager = model, tensors, is_eager
+        self._functions = functions.local_functions(model)
+        self._origins: dict[int, tuple[Value, int]] = {}
+        self._read = 0  # the origins of all that the current node has read
+        self.has_float64 = has_float64
+        self.checks: list[str] = []
+        self.status: Value = PASSED
+
+    def run(self, inputs: Mapping[str, Value]) -> list[Value]:
+        for position, value in enumerate((*inputs.values(), *self._tensors)):
+            self._origins[id(value)] = value, 1 << position
+        scope = Scope(ChainMap(dict(inputs)), opsets_of(self._model), {})
+        return [settled(each) for each in self._graph(self._model.graph, scope)]
+
+    def origins(self, value: Value) -> int:
+        """Returns a bit for each of the program's inputs that `value` depends on."""
+        if isinstance(value, list):
+            return _union(map(self.origins, value))
+        if is_known(value) and not has_counts(value):
+            return 0
+        return self._origins.get(id(value), (None, self._read))[1]
+
+    def _graph(self, graph: Any, scope: Scope) -> list[Value]:
+        for tensor in getattr(graph, "initializer", ()):
+            if tensor.name not in scope.values.maps[0]:
+                scope.values[tensor.name] = self._tensor(tensor)
+        for sparse in getattr(graph, "sparse_initializer", ()):
+            scope.values[sparse.values.name] = self._sparse(sparse)
+        for node in fuse_log_sum_exp(in_order(graph)):
+            name = scope.caller or label(node)
+            try:
+                self._node(node, scope, name)
+            except Unknown as unknown:
+                unknown.node = unknown.node or name
+                raise
+            except Error:
+                raise
+            except Exception as error:  # whatever NumPy or JAX has against the node's inputs
+                reason = str(error).partition("\n")[0][:500] or type(error).__name__
+                raise CompileError(f"cannot translate {name}: {reason}") from error
+        return [scope.values[getattr(each, "name", each)] for each in graph.output]
+
+    def _node(self, node: Any, scope: Scope, name: str) -> None:
+        inputs = [scope.values[each] if each else None for each in node.input]
+        outer, self._read = self._read, self.origins(inputs)
+        try:
+            results = self._apply(node, inputs, scope, name)
+            if any(node.output[len(results) :]):
+                raise ValueError(f"only its first {len(results)} outputs are supported")
+            for output, result in zip(node.output, results, strict=False):
+                scope.values[output] = (
+                    np.asarray(result) if is_known(result) and result is not None else result
+                )
+                self._origins.setdefault(id(result), (result, self._read))
+        finally:
+            self._read |= outer
+
+    def _apply(self, node: Any, inputs: list[Value], scope: Scope, name: str) -> Sequence[Value]:
+        given = {
+            each.name: scope.attributes.get(each.ref_attr_name) if each.ref_attr_name else each
+            for each in node.attribute
+        }
+        given = {key: each for key, each in given.items() if each is not None}
+        domain, kind, _ = key = functions.key_of(node)
+        if key not in self._functions and (operator := operators.TABLE.get((domain, kind))):
+            count = max((at + 1 for at, output in enumerate(node.output) if output), default=0)
+            context = Context(self, name, scope.opsets[domain], count, len(node.output))
+            attributes = {key: self._attribute(each, scope) for key, each in given.items()}
+            return self._operate(operator, inputs, attributes, context)
+        if (body := self._functions.get(key)) is None:
+            resolved = onnx.helper.make_node(kind, node.input, node.output, domain=domain)
+            for key_name, each in given.items():
+                resolved.attribute.add().CopyFrom(each)
+                resolved.attribute[-1].name = key_name
+            body = functions.standard_body(resolved, scope.opsets[domain], inputs)
+            scope = replace(scope, caller=name)
+        values = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
+        defaults = {each.name: each for each in body.attribute_proto}
+        opsets = {**scope.opsets, **opsets_of(body)}
+        wanted = onnx.GraphProto(node=body.node)
+        self._graph(
+            wanted, inner := Scope(ChainMap(values), opsets, defaults | given, scope.caller)
+        )
+        return [inner.values.get(each) for each in body.output]
+
+    def _operate(
+        self,
+        operator: Operator,
+        inputs: list[Value],
+        attributes: dict[str, Any],
+        context: "Context",
+    ) -> Sequence[Value]:
+        def call(*inputs: Value) -> tuple[Value, ...]:
+            for position in operator.known:
+                context.known(inputs[position] if position < len(inputs) else None)
+            arrays = [each for each in inputs if each is not None]
+            is_small = all(is_known(each) and each.size <= MAX_FOLDED for each in arrays)
+            if is_small and operator.folds:
+                with np.errstate(all="ignore"):
+                    results = operator(inputs, attributes, context, np)
+                if all(
+                    each.size <= MAX_FOLDED if is_known(each) else not self._is_eager
+                    for each in results
+                ):
+                    return results
+            is_eager = is_small and self._is_eager and not operator.is_structural
+            with jax.ensure_compile_time_eval() if is_eager else nullcontext():
+                if all(map(is_known, arrays)) and not operator.is_structural:
+                    inputs = tuple(
+                        each if each is None or at in operator.known else jnp.asarray(each)
+                        for at, each in enumerate(inputs)
+                    )
+                results = operator(inputs, attributes, context, jnp)
+            return jax.tree.map(np.asarray, results) if is_eager else results
+
+        if any(isinstance(each, Bounded) or has_counts(each) for each in inputs):
+            return bounded.apply(operator, call, inputs, attributes, context)
+        return call(*inputs)
+
+    def _attribute(self, attribute: Any, scope: Scope) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.GraphProto):
+            return Subgraph(value, lambda values: self._graph(value, _inside(scope, values)))
+        if isinstance(value, onnx.TensorProto):
+            return self._tensor(value)
+        if isinstance(value, onnx.SparseTensorProto):
+            return self._sparse(value)
+        if attribute.type == onnx.AttributeProto.STRINGS:
+            return [each.decode() for each in value]
+        return value.decode() if isinstance(value, bytes) else value
+
+    def _tensor(self, tensor: Any) -> Value:
+        if tensor.data_type not in DTYPES:
+            raise CompileError(f"the tensor {tensor.name!r} has an element type that PJRT lacks")
+        if (index := tensor_index(tensor)) is not None:
+            return self._tensors[index]
+        if tensor.data_location:  # which onnx would look for in the current folder
+            raise CompileError(f"the tensor {tensor.name!r} has external data in an unusual place")
+        try:
+            return onnx.numpy_helper.to_array(tensor)
+        except (ValueError, TypeError) as error:
+            raise CompileError(f"the tensor {tensor.name!r} is damaged: {error}") from None
+
+    def _sparse(self, sparse: Any) -> Value:
+        values, places = self._tensor(sparse.values), self._tensor(sparse.indices)
+        dense = np.zeros(sparse.dims, values.dtype)
+        dense[np.unravel_index(places, dense.shape) if places.ndim == 1 else tuple(places.T)] = (
+            values
+        )
+        return dense
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """An attribute that is a graph, as a function of its inputs."""
+
+    graph: Any
+    _run: Callable[[dict[str, Value]], list[Value]]
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        names = (each.name for each in self.graph.input)
+        return self._run(dict(zip(names, inputs, strict=False)))
+
+
+@dataclass(frozen=True)
+class Context:
+    """What an operator's function can ask about its node, and do beyond computing results."""
+
+    translator: Translator
+    name: str
+    opset: int
+    outputs: int  # up to the last one that has a name
+    declared_outputs: int
+
+    def known(self, value: Value) -> Any:
+        """Returns `value` if it is known. Otherwise its inputs will have to be."""
+        if not is_known(value):
+            raise Unknown(self.translator.origins(value))
+        return value
+
+    def require(self, holds: Value, complaint: str) -> None:
+        """Makes a run fail unless every element of `holds` is true."""
+        if is_known(holds):
+            if not holds.all():
+                raise ValueError(complaint)
+            return
+        translator = self.translator
+        failed = jnp.where(holds.all(), PASSED, np.int32(len(translator.checks)))
+        translator.status = jnp.minimum(translator.status, failed)
+        translator.checks.append(f"{self.name}: {complaint}")
+
+    def nested(
+        self, status: Value, function: Callable[..., Any], *inputs: Value
+    ) -> tuple[Value, Any]:
+        """Calls `function` inside a branch or a loop, from which the status must be carried out."""
+        translator = self.translator
+        outer, translator.status = translator.status, status
+        try:
+            results = function(*inputs)
+            return jnp.asarray(translator.status), results
+        finally:
+            translator.status = outer
+
+
+def _inside(scope: Scope, values: dict[str, Value]) -> Scope:
+    return replace(scope, values=scope.values.new_child(values))
+
+
+def _union(origins: Any) -> int:
+    found = 0
+    for each in origins:
+        found |= each
+    return found
