@@ -18,11 +18,27 @@ from pjrtctx._cli.output import harmless, show
 from pjrtctx._context.report import format_inventory
 
 app = typer.Typer(
-    help="Runs exported StableHLO models on the best device of this machine.",
+    help="Runs ONNX and StableHLO models on the best device of this machine.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"pjrtctx {pjrtctx.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -83,6 +99,7 @@ def run(
     expect: Annotated[Path | None, typer.Option(help="The right results, as npy or npz.")] = None,
     rtol: o.Rtol = 1e-4,
     atol: o.Atol = 1e-5,
+    buckets: o.Buckets = None,
     optimize: o.Optimize = True,
     trust_native: o.Trust = False,
     platform: o.Platform = None,
@@ -94,7 +111,7 @@ def run(
     if output and output.suffix in (".npy", ".safetensors"):
         raise typer.BadParameter("the results are written as an npz file", param_hint="--output")
     opened, tap = o.Opened(ctx, platform, model, weights, function), partial(o.print_tap, as_json)
-    loaded = opened.load(optimize=optimize, trust_native=trust_native, tap=tap)
+    loaded = opened.load(optimize=optimize, trust_native=trust_native, buckets=buckets, tap=tap)
     expected = pjrtctx.read_arrays(expect, loaded.outputs, prefix="out") if expect else None
     results = pjrtctx.run_flat(loaded, o.parse_inputs(loaded, inputs))
     report: dict[str, Any] = {"platform": opened.platform.target}
@@ -121,6 +138,7 @@ def bench(
         int | None, typer.Option(min=1, help="By default, two seconds' worth.")
     ] = None,
     trace: Annotated[Path | None, typer.Option(help="Write a trace that Perfetto opens.")] = None,
+    buckets: o.Buckets = None,
     optimize: o.Optimize = True,
     trust_native: o.Trust = False,
     platform: o.Platform = None,
@@ -133,7 +151,7 @@ def bench(
         o.sampler(inputs, dims, seed),
         o.Opened(ctx, platform, model, weights, function),
     )
-    load = partial(opened.load, optimize=optimize, trust_native=trust_native)
+    load = partial(opened.load, optimize=optimize, trust_native=trust_native, buckets=buckets)
     show(pjrtctx.benchmark(opened.platform, load, values, calls=calls, trace=trace), as_json)
 
 
@@ -149,6 +167,7 @@ def compare(
     inputs: o.Inputs = None,
     dims: o.Dims = None,
     seed: o.Seed = 0,
+    buckets: o.Buckets = None,
     rtol: o.Rtol = 1e-4,
     atol: o.Atol = 1e-5,
     platform: o.Platform = None,
@@ -163,7 +182,7 @@ def compare(
     reference = (
         opened if against == o.UNOPTIMIZED else o.Opened(ctx, against, model, weights, function)
     )
-    first, second = opened.load(), reference.load(optimize=against != o.UNOPTIMIZED)
+    first, second = opened.load(buckets=buckets), reference.load(optimize=against != o.UNOPTIMIZED)
     values = sample(first)
     results = (pjrtctx.run_flat(each, values) for each in (first, second))
     report = {"platform": platform or opened.platform.target, "against": against}
@@ -183,6 +202,7 @@ def compile(
         str | None, typer.Option("--for", help="An absent device: cuda:h100, tpu:v5e:2x2, …")
     ] = None,
     dims: o.Dims = None,
+    buckets: o.Buckets = None,
     optimize: o.Optimize = True,
     platform: o.Platform = None,
     as_json: o.Json = False,
@@ -190,7 +210,7 @@ def compile(
 ) -> None:
     """Write one file with the portable program, its signature and its compiled code."""
     o.protect(output, model, weights)
-    sizes = o.parse_dims(dims)
+    sizes = o.parse_sizes(dims, "--dim")
     if device is not None and platform is not None:
         raise typer.BadParameter("it cannot go with --platform", param_hint="--for")
     if device is not None:
@@ -205,14 +225,19 @@ def compile(
             dims=sizes,
             optimize=optimize,
             function=function,
+            buckets=o.parse_sizes(buckets, "--bucket") or None,
         )
     else:
         opened = o.Opened(ctx, platform, model, weights, function)
-        loaded = opened.load(optimize=optimize)
-        (loaded.specialize(**sizes) if sizes else loaded).save(output, weights=embed)
+        loaded = opened.load(optimize=optimize, buckets=buckets)
+        if sizes or buckets or opened.report["buckets"]:
+            loaded.specialize(**sizes)
+        loaded.save(output, weights=embed)
         written = pjrtctx.inspect(opened.platform, output)
         report = {"device": str(loaded.device), "output": str(output)}
         report |= {"executables": written["executables"], "has_weights": written["weights_found"]}
+        if not written["executables"]:
+            report["note"] = "no size was compiled; give --dim or --bucket to store native code"
     report["bytes"] = output.stat().st_size if report["output"] else None
     _finish(report, as_json, report.get("fits") is not False)
 

@@ -26,7 +26,12 @@ def _log_everything(verbose: bool) -> bool:
     return verbose
 
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An exported model, or a bundle.")]
+ModelPath = Annotated[
+    Path,
+    typer.Argument(
+        metavar="MODEL", help="An ONNX file, an export or a bundle; or hf://owner/repo/path."
+    ),
+]
 Weights = Annotated[
     Path | None, typer.Option(help="A safetensors or npz file, an index, or a folder.")
 ]
@@ -39,6 +44,10 @@ Inputs = Annotated[
     typer.Option("--input", "-i", help="x.npy, a literal, or an npz; name=… says which input."),
 ]
 Dims = Annotated[list[str] | None, typer.Option("--dim", help="A symbolic size, such as batch=8.")]
+Buckets = Annotated[
+    list[str] | None,
+    typer.Option("--bucket", help="The only sizes to compile, such as sequence_length=16,32,64."),
+]
 Seed = Annotated[int, typer.Option(min=0, help="For the inputs that are not given.")]
 Optimize = Annotated[bool, typer.Option(help="Whether to run pjrtctx's passes.")]
 Trust = Annotated[bool, typer.Option("--trust-native", help="Run a bundle's native code.")]
@@ -89,6 +98,7 @@ class Opened:
         *,
         optimize: bool = True,
         trust_native: bool = False,
+        buckets: Sequence[str] | None = None,
         tap: Callable[..., None] = lambda name, *arrays: None,
     ) -> pjrtctx.Model:
         """Nobody can bind callbacks from here, so `tap` gets each call without results."""
@@ -99,6 +109,7 @@ class Opened:
             options=pjrtctx.CompileOptions(optimize=optimize),
             trust_native=trust_native,
             function=self._function,
+            buckets=parse_sizes(buckets, "--bucket") or None,
         )
 
 
@@ -117,11 +128,21 @@ def print_tap(as_json: bool, name: str, *arrays: Any) -> None:
         pjrtctx.print_callback(*arrays)
 
 
+def parse_sizes(texts: Sequence[str] | None, option: str) -> dict[str, list[int]]:
+    """Returns the sizes for each name. A name may be repeated, or have several with commas."""
+    sizes: dict[str, list[int]] = {}
+    for name, _, listed in (each.rpartition("=") for each in texts or ()):
+        if not name or not all(n.isdecimal() and len(n) < 20 for n in listed.split(",")):
+            raise typer.BadParameter("each must be such as batch=8", param_hint=option)
+        sizes.setdefault(name, []).extend(map(int, listed.split(",")))
+    return sizes
+
+
 def parse_dims(dims: Sequence[str] | None) -> dict[str, int]:
-    pairs = [each.partition("=") for each in dims or ()]
-    if not all(name and size.isdecimal() and len(size) < 20 for name, _, size in pairs):
-        raise typer.BadParameter("each must be such as batch=8", param_hint="--dim")
-    return {name: int(size) for name, _, size in pairs}
+    sizes = parse_sizes(dims, "--dim")
+    if any(len(set(listed)) > 1 for listed in sizes.values()):
+        raise typer.BadParameter("this command takes one size for each name", param_hint="--dim")
+    return {name: listed[0] for name, listed in sizes.items()}
 
 
 def parse_inputs(model: pjrtctx.Model, texts: Sequence[str] | None) -> dict[str, Any]:

@@ -99,7 +99,7 @@ def test_other_folders_are_named(cpu, tmp_path):
     with pytest.raises(LoadError, match=r"name the model's file in it \(model.jaxexport\)"):
         cpu.load(tmp_path)
     (tmp_path / "saved_model.pb").touch()
-    with pytest.raises(LoadError, match="TensorFlow model, which is unsupported"):
+    with pytest.raises(LoadError, match=r"tf2onnx.convert --saved-model"):
         cpu.load(tmp_path)
 
 

@@ -93,7 +93,5 @@ def _trace(
         jax.numpy_rank_promotion("allow"),
     ):
         abstract = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays]
-        exported = jax.export.export(jax.jit(main, keep_unused=True), platforms=[platform])(
-            *abstract
-        )
-    return Lowered(exported.mlir_module_serialized, cuts=tuple(cuts), checks=tuple(checks))
+        text = _tracing.lower(jax.jit(main, keep_unused=True).trace(*abstract), platform)
+    return Lowered(text, cuts=tuple(cuts), checks=tuple(checks))

@@ -90,7 +90,7 @@ def resize(
     lengths, scales = _lengths([x.shape[a] for a in axes], scales, sizes, keep_aspect_ratio_policy)
     crops = transformation == "tf_crop_and_resize"
     regions = roi.reshape(2, -1).T if crops else [None] * len(axes)
-    is_outside = np.False_
+    is_outside: Any = np.False_
     for axis, length, scale, region in zip(axes, lengths, scales, regions, strict=True):
         size, others = x.shape[axis], tuple(n for n in range(x.ndim) if n != axis)
         sources = _sources(transformation, size, int(length), scale, region)

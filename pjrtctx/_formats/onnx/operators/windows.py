@@ -72,7 +72,7 @@ class Window:
 
     def flat_positions(self) -> tuple[Any, Any]:
         """Returns each tap's flat place and whether it is inside the image, as [*windows, taps]."""
-        rank, flat, is_inside = len(self.image), np.int64(0), np.True_
+        rank, flat, is_inside = len(self.image), np.zeros(1, np.int64), np.ones(1, bool)
         for axis, size in enumerate(self.image):
             others = tuple(n for n in range(2 * rank) if n % rank != axis)
             places = np.expand_dims(self.positions(axis), others)

@@ -1,0 +1,162 @@
+"""Buckets, runs from several threads, and asyncio."""
+
+import asyncio
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import pytest
+from support import export, floats, held_bytes, lower
+
+import pjrtctx
+from pjrtctx import ArgumentError
+from pjrtctx._compiler import pipeline
+from pjrtctx._model import specializations
+
+WEIGHTS, BUCKETS = {"w": floats(64, 64) / 8}, {"n": [4, 8, 16]}
+ROWS = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 64"), np.float32)
+
+
+def layer(ws, x):
+    return {"rows": jnp.tanh(x @ ws["w"]), "total": x.sum(axis=0), "same size": x.sum(axis=0)[:8]}
+
+
+@pytest.fixture
+def load(platform, tmp_path):
+    def load(function=layer, **keywords):
+        export(tmp_path / "m", function, WEIGHTS, ROWS)
+        return platform.load(tmp_path / "m", weights=WEIGHTS, **{"buckets": BUCKETS} | keywords)
+
+    return load
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The shapes of each compile's last input. Nothing comes from the cache."""
+    shapes, run = [], pipeline.run
+    monkeypatch.setattr(
+        pipeline, "run", lambda *args: shapes.append(args[1].shapes[-1]) or run(*args)
+    )
+    monkeypatch.setattr("pjrtctx._runtime.cache.Cache.get", lambda *args: None)
+    return shapes
+
+
+def assert_is_right(result, x):
+    for name, expected in layer(WEIGHTS, x).items():
+        np.testing.assert_allclose(result[name], expected, atol=2e-3, strict=True)
+
+
+def test_any_size_gives_the_results_of_an_exact_compile(platform, load, compiles, monkeypatch):
+    monkeypatch.setattr(specializations, "MAX_SPECIALIZATIONS", 1)
+    model = load().specialize()
+    assert sorted(compiles) == [(4, 64), (8, 64), (16, 64)]
+    assert held_bytes(model) == WEIGHTS["w"].nbytes
+    for n in (17, 18, 1, 4, 5, 8, 13, 16):
+        assert_is_right(model.run(x := floats(n, 64)), x)
+        assert_is_right(results := model(*model.put(platform.put(x))), x)
+        assert isinstance(results["rows"], pjrtctx.Buffer)
+    assert compiles[3:] == [(17, 64), (18, 64)]
+
+
+@pytest.mark.parametrize(
+    ("n", "buckets"), [(3, BUCKETS), (4, BUCKETS), (13, BUCKETS), (5, {"n": [8]})]
+)
+def test_padding_that_changes_a_result_warns_once(load, n, buckets):
+    model = load(lambda ws, x: (x * 2, (x @ ws["w"]).mean(axis=0)), buckets=buckets)
+    with pytest.warns(RuntimeWarning, match=r"dimension 'n' changes the output 'result.1'"):
+        model.run(floats(n, 64))
+    model.run(floats(2, 64))
+
+
+def test_what_cannot_be_cut_back_is_named(platform, load, tmp_path):
+    with pytest.raises(
+        ArgumentError, match="axis 0 of the output 'result' depends on the dimension 'n'"
+    ):
+        load(lambda ws, x: (x @ ws["w"])[::2])
+    with pytest.raises(ArgumentError, match=r"no symbolic dimension 'm' .* are: n"):
+        load(buckets={"m": [1]})
+    for declared in ("n", "unknown"):
+        text = f"""<ir_version: 10, opset_import: ["": 21]>
+            g (float[1, 1, n] x) => (float[1, 1, {declared}] y)
+            {{ y = MaxPool<kernel_shape = [2], strides = [2]>(x) }}"""
+        onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+        with pytest.raises(ArgumentError, match="axis 2 of the output 'y' depends on"):
+            platform.load(tmp_path / "m.onnx", buckets=BUCKETS).run(floats(1, 1, 6))
+
+
+def test_a_bundle_starts_with_its_buckets_and_no_compile(platform, load, tmp_path, compiles):
+    load().specialize().save(tmp_path / "b", weights=True)
+    compiles.clear()
+    model = platform.load(tmp_path / "b", trust_native=True).specialize()
+    assert_is_right(model.run(x := floats(5, 64)), x)
+    assert compiles == []
+
+
+def test_a_model_that_keeps_compiling_suggests_buckets_once(load):
+    model = load(lambda ws, x: x + ws["w"][0], buckets=None)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for n in range(3, 15):
+            model.run(floats(n, 64))
+    (warning,) = caught
+    assert "buckets={'n': [4, 8, 16]}" in str(warning.message)
+
+
+def test_threads_share_a_compile_and_a_ready_bucket_waits_for_no_other(load, compiles, monkeypatch):
+    model, entered, release, run = load(), threading.Event(), threading.Event(), pipeline.run
+    model.run(floats(3, 64))
+    monkeypatch.setattr(pipeline, "run", lambda *a: entered.set() or (release.wait(60) and run(*a)))
+    with ThreadPoolExecutor(4) as pool:
+        futures = [pool.submit(model.run, floats(n, 64)) for n in range(9, 13)]
+        entered.wait(60)
+        assert_is_right(model.run(x := floats(2, 64)), x)
+        assert not any(future.done() for future in futures)
+        release.set()
+    for n, future in enumerate(futures, 9):
+        assert_is_right(future.result(), floats(n, 64))
+    assert compiles.count((16, 64)) == 1
+
+
+def test_a_run_does_not_wait_for_another_threads(platform, load, choice):
+    if platform.target != "cpu" or "standin" in str(choice):
+        pytest.skip("an accelerator runs one program at a time")
+    model, x = load(buckets=None), floats(4, 64)
+    model.run(x)
+    # The matrix product keeps XLA from running the loop on the caller's thread.
+    spin = lambda w: jax.lax.fori_loop(0, 10**8, lambda _, y: jnp.cos(y), (w @ w).sum())  # noqa: E731
+    (slow,) = platform.compile(lower(spin, w := floats(99, 99)))(w)
+    with ThreadPoolExecutor(1) as pool:
+        for value in (x, platform.put(x)):
+            assert_is_right(pool.submit(model.run, value).result(), x)
+    assert not slow.is_ready()
+    slow.wait()
+
+
+def test_many_threads_get_their_own_results(load):
+    model, inputs = load().specialize(), [floats(1 + n % 16, 64, seed=n) for n in range(200)]
+    with ThreadPoolExecutor(8) as pool:
+        for x, result in zip(inputs, pool.map(model.run, inputs), strict=True):
+            np.testing.assert_allclose(result["rows"], np.tanh(x @ WEIGHTS["w"]), atol=2e-3)
+
+
+def test_run_async_leaves_the_loop_free_and_can_be_cancelled(load, compiles, monkeypatch):
+    model, release, run, x = load(buckets=None), threading.Event(), pipeline.run, floats(3, 64)
+    monkeypatch.setattr(pipeline, "run", lambda *args: release.wait(60) and run(*args))
+
+    async def main():
+        task = asyncio.create_task(model.run_async(x))
+        await asyncio.sleep(0.05)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        release.set()
+        with pytest.raises(ArgumentError, match="must be float32"):
+            await model.run_async(x[0])
+        return await model.run_async(x=x)
+
+    assert_is_right(asyncio.run(main()), x)
+    assert len(compiles) == 1

@@ -1,0 +1,40 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+
+@pytest.fixture
+def written(tmp_path):
+    """Writes a graph in ONNX's text syntax, with these initializers, and returns its path."""
+
+    def written(text, opset=21, name="my model.bin", **initializers):
+        header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "own": 1]>'
+        model = onnx.parser.parse_model(header + text)
+        for key, array in initializers.items():
+            model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), key))
+        (path := tmp_path / name).write_bytes(model.SerializeToString())
+        return path
+
+    return written
+
+
+@pytest.fixture
+def agrees(accelerator_or_cpu):
+    """Checks a model against ONNX Runtime on each feed, and returns the model."""
+
+    def agrees(path, *feeds, tolerance=1e-4, **keywords):
+        model = accelerator_or_cpu.load(path, **keywords)
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        for feed in feeds:
+            results = model.run(**feed)
+            results = results if isinstance(results, tuple) else [results]
+            for actual, expected in zip(results, session.run(None, feed), strict=True):
+                assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+                scale = np.abs(expected.astype(float)).max(initial=0)
+                np.testing.assert_allclose(
+                    actual.astype(float), expected, rtol=0, atol=tolerance * scale
+                )
+        return model
+
+    return agrees

@@ -1,0 +1,96 @@
+"""Published models, against ONNX Runtime."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import zoo
+from support import floats, python
+
+from pjrtctx import LoadError
+
+download = pytest.mark.download
+
+
+@download
+def test_minilm(agrees):
+    masked = zoo.tokens(3, 40)
+    masked["attention_mask"][1, 9:] = 0
+    agrees(zoo.minilm(), zoo.tokens(1, 7), masked)
+
+
+@download
+def test_quantised_minilm_is_as_close_to_its_original_as_in_onnx_runtime(accelerator_or_cpu):
+    ours = accelerator_or_cpu.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx")
+    original, theirs = (
+        onnxruntime.InferenceSession(zoo.minilm(n)) for n in ("model", "model_quantized")
+    )
+    for feed in (zoo.tokens(1, 16), zoo.tokens(4, 64)):
+        (exact,), (peer,) = original.run(None, feed), theirs.run(None, feed)
+        assert np.linalg.norm(ours.run(**feed) - exact) <= 1.1 * np.linalg.norm(peer - exact)
+
+
+@download
+def test_the_hub_has_folders_of_weights_and_says_what_is_missing(cpu):
+    assert "pooler.dense.bias" in cpu.load_weights("hf://sentence-transformers/all-MiniLM-L6-v2")
+    with pytest.raises(LoadError, match=r"cannot load hf://Xenova/all-MiniLM-L6-v2/absent\.onnx"):
+        cpu.load("hf://Xenova/all-MiniLM-L6-v2/absent.onnx")
+
+
+def page(height, width):
+    from PIL import Image, ImageDraw
+
+    image = Image.new("RGB", (width, height), "white")
+    for line, text in enumerate(["Hello from PJRT", "Order 66 ships today"]):
+        ImageDraw.Draw(image).text((8, 8 + 50 * line), text, "black", font_size=28)
+    return image
+
+
+@download
+@pytest.mark.parametrize(
+    ("part", "shapes"),
+    [
+        ("detection", [(1, 128, 320), (2, 96, 160)]),
+        ("recognition", [(1, 48, 320), (3, 48, 200)]),
+        ("direction", [(1, 48, 192), (2, 48, 96)]),
+    ],
+)
+def test_paddle_ocr(agrees, part, shapes):
+    pixels = (np.float32([page(h, w)] * n).transpose(0, 3, 1, 2) / 127.5 - 1 for n, h, w in shapes)
+    agrees(zoo.ocr(part), *({"x": np.ascontiguousarray(x)} for x in pixels))
+
+
+@download
+def test_rapidocr_reads_the_same_text_through_our_session(tmp_path):
+    page(128, 320).save(tmp_path / "page.png")
+    code = """
+        import importlib, sys
+        sys.path.append(sys.argv[1])
+        sys.modules["onnxruntime"] = importlib.import_module(sys.argv[2])
+        from rapidocr_onnxruntime import RapidOCR
+        print([text for _, text, _ in RapidOCR()(sys.argv[3])[0]])
+    """
+    folder = zoo.unpacked_wheel("rapidocr_onnxruntime")
+    ours, theirs = (
+        python(code, folder, name, tmp_path / "page.png").stdout
+        for name in ("pjrtctx.onnx", "onnxruntime")
+    )
+    assert ours == theirs
+    assert "PJRT" in ours
+
+
+@download
+def test_the_voice_detector(agrees):
+    feeds = (
+        {"input": floats(n, length) / 9, "state": floats(2, n, 128) / 9, "sr": np.array(rate)}
+        for n, length, rate in ((1, 576, 16000), (3, 576, 16000), (1, 288, 8000))
+    )
+    agrees(zoo.voice_detector(), *feeds)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("suppresses", [True, False])
+def test_a_detector(agrees, tmp_path, suppresses):
+    (tmp_path / "m").write_bytes(zoo.detector(160, suppresses))
+    feeds = [{"images": floats(1, 3, 160, 160, seed=n) * n} for n in (0, 1, 2)]
+    model = agrees(tmp_path / "m", *feeds[1:])
+    assert len({len(model.run(**feed)) for feed in feeds}) == (3 if suppresses else 1)
