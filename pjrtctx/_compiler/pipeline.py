@@ -28,9 +28,19 @@ from pjrtctx._compiler.legalize import (
     shapes,
     versions,
 )
-from pjrtctx._compiler.optimize import batch_norm, channels_last, loops, matmuls, outline, regions
+from pjrtctx._compiler.optimize import (
+    batch_norm,
+    channels_last,
+    loops,
+    matmuls,
+    outline,
+    regions,
+    simplify,
+    transposed,
+)
 from pjrtctx._compiler.spec import CompileSpec, Lowered, ProgramInfo
 from pjrtctx._errors import ArgumentError, CompileError
+from pjrtctx._kernels import profile
 from pjrtctx._kernels.table import KERNELS, Kernel
 from pjrtctx._options import XlaOverride
 from pjrtctx._spec import Signature
@@ -44,15 +54,24 @@ class Pass(NamedTuple):
 
 
 def _use_kernel(kernel: Kernel, main: Operation, constants: ConstantAnalysis) -> None:
+    # A rewrite leaves the operations that a later turn looks at, even if nothing uses them now.
     for op in mlir.walk(main, *kernel.operations):
-        kernel.rewrite(op, constants)
+        if any(map(mlir.is_used, op.results)):
+            kernel.rewrite(op, constants)
 
 
 _MATMULS = ("stablehlo.dot", "stablehlo.dot_general")
 OPTIMIZATIONS = (
     Pass("loops", "hoist", ("stablehlo.while",), loops.apply),
+    Pass(
+        "simplify",
+        "kernels",
+        (*_MATMULS, "stablehlo.convolution", "stablehlo.reduce"),
+        simplify.apply,
+    ),
     Pass("batch-norm", "convolutions", ("stablehlo.batch_norm_inference",), batch_norm.expand),
     Pass("channels-last", "convolutions", ("stablehlo.convolution",), channels_last.apply),
+    Pass("transposed", "kernels", ("stablehlo.convolution",), transposed.apply),
     Pass("normalize-matmuls", "matrices", _MATMULS, matmuls.normalize),
     *(Pass(each.name, "kernels", each.operations, partial(_use_kernel, each)) for each in KERNELS),
     Pass("store-by-row", "matrices", _MATMULS, matmuls.store_by_row),
@@ -105,6 +124,7 @@ def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Out
         xla_options: dict[str, XlaOverride] = {}
         for each in (module, *steps):
             xla_options |= errata.apply(each, spec.stablehlo_version, on_cpu)
+        kernel_calls = profile.number_calls(module) if spec.instruction_set else ()
         dump("errata", module)
         if on_cpu and signature.device_count == 1:
             outline.apply(module)
@@ -122,6 +142,7 @@ def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Out
             calls=custom_calls.needed(module),
             plan=plan,
             xla_options=xla_options,
+            kernel_calls=kernel_calls,
             cuts=lowered.cuts,
             checks=lowered.checks,
         )

@@ -45,6 +45,14 @@ class Cut(NamedTuple):
     axis: int
 
 
+class KernelCall(NamedTuple):
+    """One place where a program calls a CPU kernel, as a profile describes it."""
+
+    kernel: str
+    shapes: str
+    before: str  # the operations that XLA does itself to make its operands
+
+
 class Lowered(NamedTuple):
     """The StableHLO that a source gives for one CompileSpec."""
 
@@ -95,6 +103,7 @@ class ProgramInfo:
     calls: Mapping[str, bool]  # the other custom calls, and whether they follow XLA FFI
     plan: WeightPlan
     xla_options: Mapping[str, XlaOverride]  # that work around the compiler's faults
+    kernel_calls: tuple[KernelCall, ...]  # the last entry stands for the end of the program
     cuts: tuple[Cut, ...]  # these two are as in Lowered
     checks: tuple[str, ...]
     tilings: tuple[Tiling, ...] = ()  # once compiled for several devices: inputs, then outputs

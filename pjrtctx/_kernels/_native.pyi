@@ -1,1 +1,3 @@
 def instruction_set() -> tuple[str, int, list[tuple[str, str, int]]] | None: ...
+def set_profiling(is_on: bool, /) -> bytes:
+    """Returns the site, start and end of each call since the last time, as 64-bit integers."""

@@ -16,6 +16,8 @@
 #define X86(name) _mm256_##name
 #define LOAD_HALF(address) _mm_loadu_si128(address)
 #define LOAD_QUARTER(address) _mm_loadu_si64(address)
+#define LOAD_MASKED(address, count) \
+  _mm256_maskload_ps(address, (Whole)((Integers){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)(count)))
 typedef __m256i Whole;
 #include "table.h"
 

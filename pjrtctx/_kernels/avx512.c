@@ -16,6 +16,8 @@
 #define X86(name) _mm512_##name
 #define LOAD_HALF(address) _mm256_loadu_si256(address)
 #define LOAD_QUARTER(address) _mm_loadu_si128(address)
+#define LOAD_MASKED(address, count) _mm512_maskz_loadu_ps((1u << (count)) - 1, address)
+#define HAS_VNNI __builtin_cpu_supports("avx512vnni")
 typedef __m512i Whole;
 #include "table.h"
 

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from pjrtctx._compiler.ir import arrays, mlir
-from pjrtctx._compiler.ir.mlir import Type, Value, ir
+from pjrtctx._compiler.ir.mlir import Operation, Type, Value, ir
 from pjrtctx._compiler.sites import RESERVED_PREFIX
 from pjrtctx._kernels import epilogue, native
+from pjrtctx._kernels.epilogue import Epilogue
+from pjrtctx._kernels.expressions import Fields
 
 
 def replace(
     result: Value,
     handler: str,
-    parameters: dict[str, int | str],
+    parameters: Fields,
     operands: Sequence[Value],
     scratch: Sequence[Type] = (),
 ) -> None:
@@ -25,14 +27,27 @@ def replace(
     fused = epilogue.following(result, int(parameters["columns"]))
     last = fused.result
     with mlir.rewriting(last) as redirect:
-        steps, read = fused.build()
-        numbers = [*native.struct(handler, **parameters), len(steps), len(read)]
-        numbers += [number for step in steps for number in native.struct("Step", **step)]
-        dense = ir.DenseElementsAttr.get(np.array(numbers, np.int64))
-        described = mlir.create("stablehlo.constant", [], [dense.type], value=dense).result
         element = ir.Type.parse("i32" if arrays.has_type(last, "i32") else "f32")
         types = [ir.RankedTensorType.get(last.type.shape, element), *scratch]
-        call = mlir.ffi_call(RESERVED_PREFIX + handler, [described, *operands, *read], types)
-        redirect(mlir.convert(call.results[0], last.type))
-    for op in reversed(fused.operations):  # or another kernel would take them for its own
-        op.erase()
+        redirect(mlir.convert(create(handler, parameters, operands, fused, types), last.type))
+    # They stay in the program until the pass ends, but no other kernel may take them for its own.
+    for op in reversed(fused.operations):
+        detach(op)
+
+
+def create(
+    handler: str, parameters: Fields, operands: Sequence[Value], fused: Epilogue, types: list[Type]
+) -> Value:
+    steps, read = fused.build()
+    numbers = [*native.struct(handler, **parameters), len(steps), len(read)]
+    numbers += [number for step in steps for number in native.struct("Step", **step)]
+    dense = ir.DenseElementsAttr.get(np.array(numbers, np.int64))
+    described = mlir.create("stablehlo.constant", [], [dense.type], value=dense).result
+    return mlir.ffi_call(RESERVED_PREFIX + handler, [described, *operands, *read], types).results[0]
+
+
+def detach(op: Operation) -> None:
+    """Makes an operation whose result is no longer used stop using its operands."""
+    with ir.InsertionPoint(op):
+        for index, operand in enumerate(op.operands):
+            op.operands[index] = arrays.filled(0, operand)

@@ -1,13 +1,18 @@
 """Hands convolutions to the matmul kernel, which reads each window of the image as a row."""
 
+import math
+
 from pjrtctx._compiler.ir import arrays
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
 from pjrtctx._kernels import call, matmul, packing
 from pjrtctx._kernels.expressions import Fields
+from pjrtctx._kernels.native import PANEL_WIDTH
 from pjrtctx._kernels.packing import Weight
 from pjrtctx._kernels.window import MAX_TAPS, Window
+
+FEW_CHANNELS = 4
 
 
 def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
@@ -36,9 +41,24 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
     fields |= {"n": outputs // groups, "k": merged * inputs, "columns": outputs}
     fields |= {"items": groups, "a_item_stride": inputs, "item_columns": outputs // groups}
     fields |= _rows(window, image, inputs * groups, merged)
-    padded = [image.type.shape[0] * int(fields["image_stride"])]
-    scratch = [ir.RankedTensorType.get(padded, ir.F32Type.get())] if fields["lines"] else []
+    is_packed = groups == 1 and (fields["layout"], fields["weight_type"]) == ("PANELS", "FLOAT32")
+    fields["is_for_winograd"] = is_packed and _suits_winograd(window, image.type.shape[0], inputs, outputs)
+    size = image.type.shape[0] * int(fields["image_stride"])
+    source, order = arrays.untransposed(image)
+    is_in_planes = order == [0, *range(2, len(order)), 1] and source.type.shape[1] <= FEW_CHANNELS
+    if is_in_planes and arrays.has_type(image, "f32") and not fields["is_for_winograd"]:
+        image = source  # a picture, which the kernel transposes as it pads it
+        fields |= {"planes": source.type.shape[1], "lines": window.image[0]}
+    scratch = [ir.RankedTensorType.get([size], ir.F32Type.get())] if fields["lines"] else []
     call.replace(op.result, "matmul", fields, [image, *operands], scratch)
+
+
+def _suits_winograd(window: Window, images: int, inputs: int, outputs: int) -> bool:
+    patches = images * math.prod(-(-size // 4) for size in window.result)
+    is_plain = window.taps == [3, 3] and window.strides == window.dilations == [1, 1]
+    # For each pair of channels, a patch costs as much as 45 multiplications, and the weights 150.
+    is_faster = 45 * patches + 150 < 9 * images * math.prod(window.result)
+    return is_plain and is_faster and min(inputs, outputs) >= 16 and not inputs % (PANEL_WIDTH // 2)
 
 
 def _by_group(side: Side, groups: int, constants: ConstantAnalysis) -> Weight:

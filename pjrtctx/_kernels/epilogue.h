@@ -87,8 +87,9 @@ static __attribute__((noinline)) void apply_function(int64_t operation, Tile til
 #undef APPLY
 }
 
-/* Runs the steps on a tile of sums, all of whose rows must be initialised, and writes it out. */
-static void finish_tile(const Epilogue *epilogue, const float (*sums)[WIDTH], const Place *at) {
+/* Runs the steps on a tile of sums, and writes it out. Rows that are not its own are ignored. */
+static void finish_tile_into(const Epilogue *epilogue, const float (*sums)[WIDTH], const Place *at,
+                             float *out, int64_t stride) {
   Tile slots[SLOTS], spare;
   Vector tile[ROWS][2];
   EACH_VECTOR tile[r][h] = load(sums[r] + h * LANES);
@@ -144,8 +145,7 @@ static void finish_tile(const Epilogue *epilogue, const float (*sums)[WIDTH], co
 #undef BINARY
   }
 
-  const int64_t stride = epilogue->columns, rows = at->rows, columns = at->columns;
-  float *out = epilogue->out + at->row * stride + at->column;
+  const int64_t rows = at->rows, columns = at->columns;
   if (columns >= WIDTH) {
     EACH_VECTOR if (r < rows) store(out + r * stride + h * LANES, tile[r][h]);
     return;
@@ -154,6 +154,11 @@ static void finish_tile(const Epilogue *epilogue, const float (*sums)[WIDTH], co
   for (int r = 0; r < rows; r++)
     for (int c = 0; c < columns; c += LANES)
       store_some(out + r * stride + c, load(spare[r] + c), columns - c);
+}
+
+INLINE void finish_tile(const Epilogue *epilogue, const float (*sums)[WIDTH], const Place *at) {
+  float *out = epilogue->out + at->row * epilogue->columns + at->column;
+  finish_tile_into(epilogue, sums, at, out, epilogue->columns);
 }
 
 /* Runs the steps on a part of the result that a kernel has already written. */

@@ -6,7 +6,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from pjrtctx._compiler.ir import arrays, mlir
-from pjrtctx._compiler.ir.mlir import Operation, Value, stablehlo
+from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
 from pjrtctx._kernels import expressions
 from pjrtctx._kernels.expressions import Fields, Node
 
@@ -33,7 +33,18 @@ class Epilogue(NamedTuple):
             step | self.accesses[int(step["index"])].strides if step["source"] == "ARRAY" else step
             for step in self.steps
         ]
-        return steps, [arrays.unbroadcast(each.value, each.axes) for each in self.accesses]
+        return steps, [
+            _as_floats(arrays.unbroadcast(each.value, each.axes)) for each in self.accesses
+        ]
+
+
+def _as_floats(value: Value) -> Value:
+    """The steps take a mask as floats that have all of their bits set, or none."""
+    if not arrays.has_type(value, "i1"):
+        return value
+    bits = mlir.elementwise("negate", arrays.cast(value, "i32"))
+    type = ir.RankedTensorType.get(value.type.shape, ir.F32Type.get())
+    return mlir.create("stablehlo.bitcast_convert", [bits], [type]).result
 
 
 def following(start: Value, columns: int) -> Epilogue:
@@ -77,13 +88,15 @@ def _node(
     inputs = []
     for position, value in enumerate(operands):
         is_mask = name == "select" and position == 0
-        if not (value in nodes if is_mask else arrays.has_type(value, "f32")):
+        if not is_mask and not arrays.has_type(value, "f32"):
             return None
         if value in nodes:
             inputs.append(nodes[value])
-        elif (number := arrays.splat(value)) is not None:
+        elif not is_mask and (number := arrays.splat(value)) is not None:
             inputs.append(expressions.number(number))
-        elif access := next(_accesses(value, math.prod(op.result.type.shape), columns), None):
+        elif value.type.shape == op.result.type.shape and (
+            access := next(_accesses(value, math.prod(op.result.type.shape), columns), None)
+        ):
             inputs.append(Node("ARRAY", index=len(accesses)))
             accesses.append(access)
         else:

@@ -35,8 +35,12 @@ class Node:
         return float(np.uint32(self.index).view(np.float32)) if is_number else None
 
 
+def bits(value: float) -> int:
+    return int(np.float32(value).view(np.uint32))
+
+
 def number(value: float) -> Node:
-    return Node("NUMBER", index=int(np.float32(value).view(np.uint32)))
+    return Node("NUMBER", index=bits(value))
 
 
 def _commutative(operation: str, a: Node, b: Node) -> Node:

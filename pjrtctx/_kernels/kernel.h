@@ -1,9 +1,11 @@
 /* What every kernel uses, whichever instruction set it is built for. */
 #pragma once
 #include <math.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "../_drivers/native/pjrt_abi.h"
@@ -39,6 +41,20 @@ typedef struct {
 static inline float as_float(int64_t bits) {
   return (union { uint32_t bits; float number; }){(uint32_t)bits}.number;
 }
+
+static inline void *out_of_memory(FFI_CallFrame *frame) {
+  FFI_Error_Create_Args args = {sizeof args, NULL, "a kernel ran out of memory", FFI_Error_Code_ABORTED};
+  return frame->api->XLA_FFI_Error_Create(&args);
+}
+
+/* profile.c. While `is_profiling` is set, each call notes when it began and ended. */
+extern atomic_bool is_profiling;
+void *profile(void *(*handler)(FFI_CallFrame *), FFI_CallFrame *frame);
+typedef struct { int64_t site, start, end; } Timing;
+int64_t take_timings(const Timing **timings);
+int64_t nanoseconds(void);
+
+#define TASKS_PER_THREAD 4
 
 /* How many threads are worth waking for about this many multiplications. */
 int64_t useful_threads(FFI_CallFrame *frame, int64_t work);

@@ -8,7 +8,6 @@
 #define BLOCK_BYTES 262144 /* of `a`, which is read again for each panel and so must stay cached */
 #define CHUNK 384          /* the rows of `b` that are expanded to floats at a time */
 #define MAX_TAPS 256       /* window.py has the same number */
-#define TASKS_PER_THREAD 4
 
 CHOICES(Layout, PANELS /* [n / WIDTH][depth][WIDTH] */, BY_ROW /* [depth][n] */,
         BY_COLUMN /* [n][depth] */);
@@ -27,7 +26,9 @@ PARAMETERS(Matmul, layout, weight_type, m, n, k, columns,
            height, width, image_stride, y_stride, x_stride,
            taps_y, taps_x, tap_y_stride, tap_x_stride,
            /* If there is padding, the image's lines are first copied among zeros. */
-           lines, padded_lines, top, line_size, padded_line_size, left);
+           lines, padded_lines, top, line_size, padded_line_size, left,
+           /* The image then may also lie with each channel in a plane of its own. */
+           planes, is_for_winograd);
 
 typedef struct {
   Matmul p;
@@ -121,6 +122,7 @@ INLINE void expand(const MatmulCall *call, const char *b, int64_t n, int64_t d0,
 }
 
 #include "matmul_few_rows.h"
+#include "winograd.h"
 
 /* Makes a copy of an inlined function for each type of weight. */
 #define FOR_THE_TYPE(function, ...)                            \
@@ -162,7 +164,7 @@ static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
       /* The tiles share the fetching of the weights that come next. */
       Pass pass = {starts, call->tap_offsets + d / p->k, p->k, d % p->k, count,
                    is_ready ? (const float *)b : expanded[0], b + count * row_bytes,
-                   CEILING(row_bytes, tiles), d > 0};
+                   CEILING(row_bytes, tiles), d > 0, p->n - n <= LANES};
       Place at = {block->first_row + block->m0, block->first_column + n, 0, p->n - n};
       for (int64_t t = 0; t < tiles; t++, at.row += at.rows, pass.a += at.rows) {
         at.rows = least_rows + (t < taller_tiles);
@@ -206,7 +208,13 @@ static void pad_line(const void *context, int64_t index) {
   float *padded = call->padded + index * p->padded_line_size;
   if (line < 0 || line >= p->lines) return (void)memset(padded, 0, 4 * p->padded_line_size);
   memset(padded, 0, 4 * p->left);
-  memcpy(padded + p->left, call->a + (image * p->lines + line) * p->line_size, 4 * p->line_size);
+  if (!p->planes) memcpy(padded + p->left, call->a + (image * p->lines + line) * p->line_size, 4 * p->line_size);
+  for (int64_t plane = 0, planes = p->planes; plane < planes; plane++) {
+    const int64_t width = p->line_size / planes;
+    const float *source = call->a + ((image * planes + plane) * p->lines + line) * width;
+    float *target = padded + p->left + plane;
+    _Pragma("GCC unroll 4") for (int64_t x = 0; x < width; x++) target[x * planes] = source[x];
+  }
   memset(padded + p->left + p->line_size, 0, 4 * (p->padded_line_size - p->left - p->line_size));
 }
 
@@ -230,6 +238,7 @@ static void *matmul(FFI_CallFrame *frame) {
 
   /* Reading a weight costs about as much as 8 multiplications, and writing a result 16. */
   int64_t threads = useful_threads(frame, p->items * (p->m + 8) * p->n * (call.depth + 16));
+  if (p->is_for_winograd && convolve_by_winograd(frame, &call, threads)) return NULL;
   if (p->lines) {
     int64_t lines = p->m / (p->height * p->width) * p->padded_lines;
     call.padded = frame->rets.rets[1]->data;

@@ -60,7 +60,7 @@ def in_pairs(a: Value) -> Value:
 def right_side(weight: Weight, as_written: Side) -> tuple[Fields, list[Value]]:
     """Packs a weight if that costs no memory. Anything else is read where it lies."""
     is_plain = packing.is_plain(weight)
-    if is_plain and not packing.pads_little(weight.side.size(weight.side.free)):
+    if is_plain and not packing.pads_little(weight.side):
         return packing.in_place(weight)
     if weight.is_packable and (is_plain or not weight.side.batch):
         return packing.packed(weight)

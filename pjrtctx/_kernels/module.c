@@ -2,7 +2,12 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#ifdef _WIN32 /* where there are no kernels */
+typedef struct { const char *name, *members; void *handler; } Export;
+typedef struct { const char *name; int panel_width; const Export *exports; } InstructionSet;
+#else
 #include "kernel.h"
+#endif
 
 extern const InstructionSet avx2, avx512, neon;
 
@@ -35,7 +40,22 @@ static PyObject *instruction_set(PyObject *module, PyObject *unused) {
   return Py_BuildValue("siN", set->name, set->panel_width, exports);
 }
 
-static PyMethodDef functions[] = {{"instruction_set", instruction_set, METH_NOARGS, NULL}, {NULL}};
+static PyObject *set_profiling(PyObject *module, PyObject *is_on) {
+#ifdef _WIN32
+  return PyBytes_FromString("");
+#else
+  const Timing *timings;
+  is_profiling = is_on == Py_True;
+  int64_t count = take_timings(&timings);
+  return PyBytes_FromStringAndSize((const char *)timings, count * sizeof(Timing));
+#endif
+}
+
+static PyMethodDef functions[] = {
+    {"instruction_set", instruction_set, METH_NOARGS, NULL},
+    {"set_profiling", set_profiling, METH_O, NULL},
+    {NULL},
+};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "pjrtctx._kernels._native", NULL, -1,
                                  functions};

@@ -101,8 +101,11 @@ def has_column_scales(weight: Weight) -> bool:
     return is_plain(weight._replace(scale=None)) and not _group_axes(weight)
 
 
-def pads_little(n: int) -> bool:
-    return -n % PANEL_WIDTH <= n // 4
+def pads_little(side: Side) -> bool:
+    """Returns whether whole panels would make a weight a quarter larger at most, or 256 KiB."""
+    n, rows = side.size(side.free), side.size(side.batch + side.contracted)
+    padding = -n % PANEL_WIDTH
+    return padding <= n // 4 or (padding <= n and padding * rows <= 2**16)
 
 
 def in_place(weight: Weight) -> tuple[Fields, list[Value]]:

@@ -5,8 +5,6 @@
 #ifndef _WIN32
 #include <pthread.h>
 #include <sched.h>
-#include <stdatomic.h>
-#include <time.h>
 
 #include "kernel.h"
 
@@ -45,12 +43,6 @@ static void relax(void) {
 #endif
 }
 
-static int64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
-
 static void work(Job *job, int64_t place) {
   for (int64_t turn = 0; turn < job->threads; turn++) {
     Share *share = &job->shares[(place + turn) % job->threads];
@@ -75,8 +67,8 @@ static bool help_once(void) {
 }
 
 static void help(void *unused) {
-  for (int64_t idle_since = now(); now() - idle_since < LINGER_NANOSECONDS; relax())
-    if (open_places && help_once()) idle_since = now();
+  for (int64_t idle_since = nanoseconds(); nanoseconds() - idle_since < LINGER_NANOSECONDS; relax())
+    if (open_places && help_once()) idle_since = nanoseconds();
   helpers--;
 }
 

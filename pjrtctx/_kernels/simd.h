@@ -24,14 +24,21 @@ INLINE void store(float *address, Vector value) { *(Unaligned *)address = value;
 /* These touch only the first `count` floats. `count` may be negative, or above LANES. */
 INLINE Vector load_some(const float *address, int64_t count) {
   if (count >= LANES) return load(address);
+#ifdef LOAD_MASKED
+  return LOAD_MASKED(address, MAX(count, 0));
+#else
   Vector value = {0};
   for (int lane = 0; lane < count; lane++) value[lane] = address[lane];
   return value;
+#endif
 }
 
 INLINE void store_some(float *address, Vector value, int64_t count) {
   if (count >= LANES) return store(address, value);
-  for (int lane = 0; lane < count; lane++) address[lane] = value[lane];
+  float lanes[LANES];
+  store(lanes, value);
+  UNROLLED for (int size = LANES / 2, at = 0; size && count > 0; size /= 2)
+    if (count & size) memcpy(address + at, lanes + at, size * sizeof(float)), at += size;
 }
 
 INLINE Vector choose(Integers mask, Vector chosen, Vector other) {
@@ -85,6 +92,12 @@ INLINE Vector minimum(Vector a, Vector b) {
 }
 
 INLINE Vector maximum(Vector a, Vector b) { return -minimum(-a, -b); }
+
+INLINE Integers is_before(int64_t count) {
+  static const int32_t lanes[16] __attribute__((aligned(64))) = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                                 8, 9, 10, 11, 12, 13, 14, 15};
+  return (Integers)load((const float *)lanes) < (int32_t)MIN(count, LANES);
+}
 
 INLINE Vector round_to_even(Vector x) {
   Integers sign = (Integers)x & INT32_MIN;

@@ -6,16 +6,29 @@
 #include "tiles.h"
 
 #include "matmul.h"
+#include "window.h"
+#include "rows.h"
+#include "attention.h"
 
-#define KERNEL(handler, Parameters) {#handler, Parameters##_names, handler}
+/* Each handler, and the struct of its parameters. */
+#define EACH_KERNEL(X) \
+  X(matmul, Matmul) X(window, Window) X(reduce, Rows) X(softmax, Rows) X(normalize, Rows) X(attention, Attention)
+
+#define ENTRY_POINT(handler, Parameters)                           \
+  static void *enter_##handler(FFI_CallFrame *frame) {             \
+    return is_profiling ? profile(handler, frame) : handler(frame); \
+  }
+EACH_KERNEL(ENTRY_POINT)
+
+#define KERNEL(handler, Parameters) {#handler, Parameters##_names, enter_##handler},
 #define DECLARATION(Name) {#Name, Name##_names}
 #define QUOTED(name) #name
 #define DEFINE_SET(name) const InstructionSet name = {QUOTED(name), WIDTH, exports}
 
 static const Export exports[] = {
-    KERNEL(matmul, Matmul),
+    EACH_KERNEL(KERNEL)
     DECLARATION(Step), DECLARATION(Operation), DECLARATION(Source),
-    DECLARATION(Layout), DECLARATION(WeightType),
+    DECLARATION(Layout), DECLARATION(WeightType), DECLARATION(Combination),
     {NULL},
 };
 

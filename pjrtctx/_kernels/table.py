@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pjrtctx._compiler.ir import matmuls
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation
-from pjrtctx._kernels import convolution, matmul
+from pjrtctx._kernels import attention, convolution, depthwise, matmul, rows
 
 
 class Kernel(NamedTuple):
@@ -20,6 +20,12 @@ class Kernel(NamedTuple):
 
 # An earlier kernel has the first choice.
 KERNELS = (
+    Kernel("attention", matmuls.NAMES, attention.rewrite),
+    Kernel("softmax", ("stablehlo.divide",), rows.rewrite_softmax),
+    Kernel("normalization", ("stablehlo.multiply", "stablehlo.divide"), rows.rewrite_normalization),
+    Kernel("depthwise", ("stablehlo.convolution",), depthwise.rewrite),
     Kernel("convolution", ("stablehlo.convolution",), convolution.rewrite),
     Kernel("matmul", matmuls.NAMES, matmul.rewrite),
+    Kernel("pool", ("stablehlo.reduce_window",), depthwise.rewrite_pool),
+    Kernel("reduction", ("stablehlo.reduce",), rows.rewrite_reduction),
 )

@@ -9,10 +9,13 @@ typedef struct {
   const char *ahead;          /* memory to fetch meanwhile, `ahead_stride` bytes for each step */
   int64_t ahead_stride;
   bool continues; /* whether the tile holds the sums of an earlier pass */
+  bool is_half;   /* whether the second half of the columns is only padding */
 } Pass;
 
-/* With `in_pairs`, each number is two 16-bit integers and each sum is a 32-bit integer. */
-INLINE void sum_tile(const Pass *pass, float (*tile)[WIDTH], const int rows, const bool in_pairs) {
+/* With pairs, each number is two 16-bit integers and each sum is a 32-bit integer. */
+enum { OF_FLOATS, OF_HALF_THE_FLOATS, OF_PAIRS, OF_PAIRS_BY_VNNI };
+
+INLINE void sum_tile(const Pass *pass, float (*tile)[WIDTH], const int rows, const int kind) {
   Vector sums[ROWS][2] = {0};
   if (pass->continues) EACH_VECTOR if (r < rows) sums[r][h] = load(tile[r] + h * LANES);
   const float *a[ROWS], *b = pass->b;
@@ -29,25 +32,43 @@ INLINE void sum_tile(const Pass *pass, float (*tile)[WIDTH], const int rows, con
       __builtin_prefetch(ahead, 0, 2);
       if (WIDTH > 16) __builtin_prefetch(ahead + 64, 0, 2);
       EACH_VECTOR if (r < rows) {
-        if (!in_pairs) {
-          sums[r][h] += a[r][i] * columns[h];
+        if (kind == OF_FLOATS || kind == OF_HALF_THE_FLOATS) {
+          if (kind == OF_FLOATS || !h) sums[r][h] += a[r][i] * columns[h];
           continue;
         }
         Integers pair = (Integers){0} + ((const int32_t *)a[r])[i];
+#ifdef HAS_VNNI /* in assembly, so that the rest need not be built a second time for it */
+        if (kind == OF_PAIRS_BY_VNNI) {
+          __asm__("vpdpwssd %2, %1, %0" : "+v"(sums[r][h]) : "v"(pair), "v"(columns[h]));
+          continue;
+        }
+#endif
         sums[r][h] = (Vector)multiply_pairs((Integers)sums[r][h], pair, (Integers)columns[h]);
       }
     }
   }
-  EACH_VECTOR store(tile[r] + h * LANES, sums[r][h]);
+  EACH_VECTOR if (r < rows) store(tile[r] + h * LANES, sums[r][h]);
 }
 
-#define CASE(count, in_pairs) \
-  case count: if (count <= ROWS) sum_tile(pass, tile, MIN(count, ROWS), in_pairs); break;
+#define CASE(count, kind) \
+  case count: if (count <= ROWS) sum_tile(pass, tile, MIN(count, ROWS), kind); break;
 #define FOR_ANY_ROWS(x) \
   switch (rows) { CASE(1, x) CASE(2, x) CASE(3, x) CASE(4, x) CASE(5, x) CASE(6, x) CASE(7, x) CASE(8, x) }
 
-static void sum_floats(const Pass *pass, float (*tile)[WIDTH], int64_t rows) { FOR_ANY_ROWS(false) }
-static void sum_pairs(const Pass *pass, float (*tile)[WIDTH], int64_t rows) { FOR_ANY_ROWS(true) }
+static void sum_floats(const Pass *pass, float (*tile)[WIDTH], int64_t rows) {
+  if (pass->is_half) FOR_ANY_ROWS(OF_HALF_THE_FLOATS)
+  else FOR_ANY_ROWS(OF_FLOATS)
+}
+
+static void sum_pairs(const Pass *pass, float (*tile)[WIDTH], int64_t rows) {
+#ifdef HAS_VNNI
+  if (HAS_VNNI) {
+    FOR_ANY_ROWS(OF_PAIRS_BY_VNNI)
+    return;
+  }
+#endif
+  FOR_ANY_ROWS(OF_PAIRS)
+}
 
 #undef CASE
 #undef FOR_ANY_ROWS

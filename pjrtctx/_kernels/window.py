@@ -40,6 +40,25 @@ class Window(NamedTuple):
         return cls.padded(*sizes, *steps, padding=padding)
 
     @classmethod
+    def of_pool(cls, op: Operation) -> Self | None:
+        """Returns None for a `reduce_window` that does not go over the pixels of an image."""
+        image, rank = op.operands[0].type.shape, op.result.type.rank
+        names = "window_dimensions", "window_strides", "window_dilations"
+        steps = [listed(op, name, [1] * rank) for name in names]
+        padding = listed(op, "padding", [0, 0] * rank)
+        if (
+            rank not in (3, 4)
+            or 0 in (*image, *op.result.type.shape)
+            or any(each[0] != 1 or each[-1] != 1 for each in steps)
+            or max(listed(op, "base_dilations", [1])) > 1
+            or any(padding[:2] + padding[-2:])
+            or min(padding) < 0
+        ):
+            return None
+        sizes = (each[1:-1] for each in (image, op.result.type.shape, *steps))
+        return cls.padded(*sizes, padding=padding[2:-2])
+
+    @classmethod
     def padded(cls, *sizes: list[int], padding: list[int]) -> Self:
         padding = [0] * (4 - len(padding)) + padding
         both = [[1] * (2 - len(each)) + each for each in sizes]

@@ -81,7 +81,7 @@ class Executable:
             launcher = CheckedLauncher(launcher, client, info)
             self.outputs = self.outputs[: launcher.output_count]
         self._is_pure = not info.sites and not self._donated
-        self._cuts = info.cuts
+        self._cuts, self._kernel_calls = info.cuts, info.kernel_calls
         self._start: Launch[tuple[Buffer, ...]] = launcher.start
         self._run: Launch[tuple[Array, ...]] = launcher.run
         # A loop of hours may run inside the launch: on a GPU, or on a CPU if it looks cheap.

@@ -16,6 +16,7 @@ from pjrtctx._model.model import Model
 from pjrtctx._phases import Span, phase, recording
 from pjrtctx._platform import Platform
 from pjrtctx._progress import progress
+from pjrtctx._tools.profile import by_kernel
 from pjrtctx._tools.values import call_with, sample_inputs
 
 SECONDS = 2  # for the timed calls, unless their number is given
@@ -30,7 +31,21 @@ def benchmark(
     calls: int | None = None,
     trace: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Times `load`, which makes a model on `platform`, then calls of it from NumPy to NumPy."""
+    """Times the loading of a model, and then calls of it from NumPy to NumPy.
+
+    Args:
+        platform: The platform that `load` uses.
+        load: A function that loads the model.
+        inputs: A function that returns a value for each of the model's inputs, by name.
+        calls: The number of calls to time. The default is two seconds' worth.
+        trace: A file to write a trace to, which Perfetto opens.
+
+    Returns:
+        A report that can be written as JSON. On a CPU, its `kernels` say where a call's time goes.
+
+    Raises:
+        Error: Whatever loading or running the model raises.
+    """
     if calls is not None and calls < 1:
         raise ArgumentError(f"calls must be at least 1, not {calls}")
     with recording() as spans:
@@ -38,7 +53,7 @@ def benchmark(
             model = load()
         args, kwargs = call_with(model, inputs(model))
         with phase("specialize"):
-            model._select(tuple(args), kwargs)
+            executable, _ = model._select(tuple(args), kwargs)
         with phase("first call"):
             model.run(*args, **kwargs)
         seconds = np.array(list(_time_calls(lambda: model.run(*args, **kwargs), calls)))
@@ -47,6 +62,8 @@ def benchmark(
             for _ in range(TRACED_CALLS if trace else 0):
                 with phase("call"):
                     model.run(*args, **kwargs)
+    repeats = min(len(seconds), TRACED_CALLS)
+    kernels = by_kernel(lambda: model.run(*args, **kwargs), executable._kernel_calls, repeats)
     if trace:
         _write_trace(trace, [*spans, *(s for each in profiles for s in _plugin_spans(each, began))])
 
@@ -66,6 +83,7 @@ def benchmark(
         "calls_per_second": len(seconds) / float(seconds.sum()),
         "peak_host_bytes": _peak_host_bytes(),
         "peak_device_bytes": model.device.memory_stats().get("peak_bytes_in_use"),
+        "kernels": kernels,
     }
 
 

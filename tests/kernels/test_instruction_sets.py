@@ -27,7 +27,7 @@ def test_another_width(tmp_path, lanes):
     build_library(
         kernels / Path(_native.__file__).name,
         *("-O1", "-DEMULATED", "-Wno-psabi", f"-I{sysconfig.get_path('include')}"),
-        *(kernels / name for name in ("emulated.c", "module.c", "parallel.c")),
+        *(kernels / name for name in ("emulated.c", "module.c", "parallel.c", "profile.c")),
         "-lm",
     )
     code = """

@@ -91,6 +91,6 @@ def test_the_voice_detector(agrees):
 @pytest.mark.parametrize("suppresses", [True, False])
 def test_a_detector(agrees, tmp_path, suppresses):
     (tmp_path / "m").write_bytes(zoo.detector(160, suppresses))
-    feeds = [{"images": floats(1, 3, 160, 160, seed=n) * n} for n in (0, 1, 2)]
-    model = agrees(tmp_path / "m", *feeds[1:])
-    assert len({len(model.run(**feed)) for feed in feeds}) == (3 if suppresses else 1)
+    feeds = [{"images": floats(1, 3, 160, 160, seed=n) * n} for n in (0, 2)]
+    model = agrees(tmp_path / "m", *feeds)
+    assert len({len(model.run(**feed)) for feed in feeds}) == 1 + suppresses

@@ -63,6 +63,8 @@ def transpose(value: Value, permutation: Sequence[int]) -> Value:
     shape = [value.type.shape[axis] for axis in order]
     if order == sorted(order):
         return value
+    if (moved := [axis for axis in order if value.type.shape[axis] != 1]) == sorted(moved):
+        return reshape(value, shape)
     if op := mlir.producer(value, "stablehlo.broadcast_in_dim"):
         axes = [order.index(axis) for axis in listed(op, "broadcast_dimensions")]
         return broadcast(op.operands[0], axes, shape)
@@ -155,17 +157,42 @@ def varying_axes(value: Value) -> set[int]:
     return _varying_axes(value, depth=12)
 
 
+def spread(value: Value) -> tuple[Value, dict[int, int]]:
+    """Looks through broadcasts, transposes and the reshapes that only add or drop axes of size 1.
+
+    Returns what `value` is made from, and the axis of `value` for each of its longer axes.
+    """
+    places = {axis: axis for axis in long_axes(value)}
+    while op := mlir.producer(value, *MOVES):
+        source = op.operands[0]
+        if op.name == "stablehlo.reshape":
+            before, after = long_axes(source), long_axes(value)
+            if [source.type.shape[n] for n in before] != [value.type.shape[n] for n in after]:
+                break
+            moves = dict(zip(before, after, strict=True))
+        elif op.name == "stablehlo.transpose":
+            moves = dict(enumerate(inverse(listed(op, "permutation"))))
+        else:
+            moves = dict(enumerate(listed(op, "broadcast_dimensions")))
+        value, places = source, {axis: places[moves[axis]] for axis in long_axes(source)}
+    return value, places
+
+
+def long_axes(value: Value) -> list[int]:
+    return [axis for axis, size in enumerate(value.type.shape) if size != 1]
+
+
+def unreshaped(value: Value) -> Value:
+    while op := mlir.producer(value, "stablehlo.reshape"):
+        value = op.operands[0]
+    return value
+
+
 def unbroadcast(value: Value, axes: Collection[int]) -> Value:
     """Cuts `value`, which must vary only along `axes`, to the size 1 along every other axis."""
     shape = [size if axis in axes else 1 for axis, size in enumerate(value.type.shape)]
-    source = value
-    while op := mlir.producer(source, "stablehlo.broadcast_in_dim"):
-        if (places := listed(op, "broadcast_dimensions")) != sorted(places):
-            break
-        source = op.operands[0]
-    if math.prod(source.type.shape) == math.prod(shape) and varying_axes(value) >= {
-        axis for axis, size in enumerate(shape) if size > 1
-    }:
+    source, places = spread(value)
+    if list(places.values()) == [axis for axis, size in enumerate(shape) if size != 1]:
         return reshape(source, shape)
     return section(value, [0] * len(shape), shape)
 
@@ -177,20 +204,11 @@ def _is_splat(constant: Operation) -> bool:
 
 
 def _varying_axes(value: Value, depth: int) -> set[int]:
-    every = {axis for axis, size in enumerate(value.type.shape) if size != 1}
-    op = mlir.producer(value) if depth and every else None
-    if op is None:
-        return every
-    if op.name == "stablehlo.constant" and _is_splat(op):
+    source, places = spread(value)
+    op = mlir.producer(source) if depth and places else None
+    if op is not None and splat(source) is not None:
         return set()
-    if op.name in ELEMENTWISE:
-        return set().union(*(_varying_axes(each, depth // 2) for each in op.operands))
-    if op.name == "stablehlo.broadcast_in_dim":
-        places = listed(op, "broadcast_dimensions")
-    elif op.name == "stablehlo.transpose":
-        places = inverse(listed(op, "permutation"))
-    elif op.name == "stablehlo.reshape" and not _varying_axes(op.operands[0], depth - 1):
-        return set()
-    else:
-        return every
-    return {places[axis] for axis in _varying_axes(op.operands[0], depth - 1)}
+    if op is not None and op.name in ELEMENTWISE:
+        inner = set[int]().union(*(_varying_axes(each, depth // 2) for each in op.operands))
+        return {places[axis] for axis in inner}
+    return set(places.values())

@@ -1,0 +1,95 @@
+"""Tidies what exporters write, so that the kernels' patterns have fewer forms to know."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pjrtctx._compiler.ir import arrays, mlir
+from pjrtctx._compiler.ir.constants import ConstantAnalysis, operations_in_order
+from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
+
+_FOLDED: dict[str, Callable[..., Any]] = {
+    "stablehlo.convert": operator.pos,
+    "stablehlo.subtract": operator.sub,
+    "stablehlo.multiply": operator.mul,
+    "stablehlo.divide": operator.truediv,
+    "stablehlo.sqrt": np.sqrt,
+}
+_COMPARISONS = {"GT": operator.gt, "LT": operator.lt, "EQ": operator.eq}
+
+
+def apply(main: Operation, constants: ConstantAnalysis) -> None:
+    for op in operations_in_order(main):
+        if rule := _RULES.get(op.name):
+            with ir.InsertionPoint(op):
+                if (simpler := rule(op)) is not None:
+                    mlir.replace(op, [simpler])
+
+
+def _numbers(op: Operation) -> list[float] | None:
+    numbers = []
+    for operand in op.operands:
+        is_plain = arrays.has_type(operand, "f32", "f64", "i32", "i64")
+        if not is_plain or (number := arrays.splat(operand)) is None or not abs(number) < 2**53:
+            return None
+        numbers.append(number)
+    return numbers
+
+
+def _fold(op: Operation) -> Value | None:
+    if not arrays.has_type(op.result, "f32") or not (numbers := _numbers(op)):
+        return None
+    with np.errstate(all="ignore"):
+        result = float(_FOLDED[op.name](*map(np.float32, numbers)))
+    is_normal = result == 0 or 1e-30 < abs(result) < math.inf
+    return (
+        arrays.broadcast(arrays.filled(result, op.result, []), [], op.result.type.shape)
+        if is_normal
+        else None
+    )
+
+
+def _choose(op: Operation) -> Value | None:
+    """jnp.var, for one, selects on a comparison of constants."""
+    condition = mlir.producer(arrays.spread(op.operands[0])[0], "stablehlo.compare")
+    if condition is None or not (numbers := _numbers(condition)) or not all(numbers[:1]):
+        return None
+    direction = stablehlo.ComparisonDirectionAttr(
+        condition.attributes["comparison_direction"]
+    ).value
+    return (
+        op.operands[1 if _COMPARISONS[direction](*numbers) else 2]
+        if direction in _COMPARISONS
+        else None
+    )
+
+
+def _broadcast(op: Operation) -> Value | None:
+    (x,), places = op.operands, arrays.listed(op, "broadcast_dimensions")
+    only_adds_ones = [places[axis] for axis in arrays.long_axes(x)] == arrays.long_axes(op.result)
+    return arrays.reshape(x, op.result.type.shape) if only_adds_ones else None
+
+
+def _maximum(op: Operation) -> Value | None:
+    a, b = op.operands
+    return b if arrays.splat(a) == -math.inf else None
+
+
+def _square(op: Operation) -> Value | None:
+    return (
+        mlir.elementwise("multiply", *[op.operands[0]] * 2)
+        if arrays.has_type(op.result, "f32")
+        else None
+    )
+
+
+_RULES: dict[str, Callable[[Operation], Value | None]] = {
+    **dict.fromkeys(_FOLDED, _fold),
+    "stablehlo.select": _choose,
+    "stablehlo.broadcast_in_dim": _broadcast,
+    "stablehlo.maximum": _maximum,
+    "chlo.square": _square,
+}

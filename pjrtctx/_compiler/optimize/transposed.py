@@ -1,0 +1,71 @@
+"""Writes a transposed convolution as an ordinary one, with an output channel for each sub-pixel.
+
+As it stands, most of its multiplications are with the zeros that dilate its input.
+"""
+
+import math
+
+import numpy as np
+
+from pjrtctx._compiler.ir import arrays, mlir
+from pjrtctx._compiler.ir.arrays import integers, listed
+from pjrtctx._compiler.ir.constants import ConstantAnalysis
+from pjrtctx._compiler.ir.mlir import Operation, Value, ir
+from pjrtctx._compiler.optimize import channels_last
+
+
+def apply(main: Operation, constants: ConstantAnalysis) -> None:
+    for op in mlir.walk(main, "stablehlo.convolution"):
+        if op.result not in constants and _is_suitable(op):
+            with ir.InsertionPoint(op):
+                mlir.replace(op, [_by_sub_pixels(op)])
+
+
+def _is_suitable(op: Operation) -> bool:
+    image, kernel = (each.type.shape for each in op.operands)
+    factors, padding = listed(op, "lhs_dilation"), listed(op, "padding", [0, 0] * (len(image) - 2))
+    groups = (op.attributes[f"{kind}_group_count"].value for kind in ("feature", "batch"))
+    return (
+        max(factors, default=1) > 1
+        and max(*groups, *listed(op, "window_strides"), *listed(op, "rhs_dilation")) == 1
+        and op.attributes["dimension_numbers"] == channels_last.dimension_numbers(len(image))
+        and not any(listed(op, "window_reversal"))
+        and 0 not in (*image, *kernel, *op.result.type.shape)
+        and all(taps % factor == 0 for taps, factor in zip(kernel, factors, strict=False))
+        and all(0 <= each < kernel[at // 2] for at, each in enumerate(padding))
+    )
+
+
+def _by_sub_pixels(op: Operation) -> Value:
+    (image, kernel), factors = op.operands, listed(op, "lhs_dilation")
+    *sizes, inputs, outputs = kernel.type.shape
+    rank, taps = len(factors), [size // factor for size, factor in zip(sizes, factors, strict=True)]
+    # Sub-pixel p of a pixel reads every tap whose index is factor - 1 - p, modulo the factor.
+    split = arrays.reshape(
+        kernel, [*(n for pair in zip(taps, factors, strict=True) for n in pair), inputs, outputs]
+    )
+    phases = range(1, 2 * rank, 2)
+    split = mlir.create(
+        "stablehlo.reverse", [split], [split.type], dimensions=integers(phases)
+    ).result
+    split = arrays.transpose(split, [*range(0, 2 * rank, 2), 2 * rank, *phases, 2 * rank + 1])
+    merged = arrays.reshape(split, [*taps, inputs, math.prod(factors) * outputs])
+
+    batch, *pixels = image.type.shape[:-1]
+    pixels = [size + count - 1 for size, count in zip(pixels, taps, strict=True)]
+    attributes = mlir.attributes(op) | {
+        "lhs_dilation": integers([1] * rank),
+        "padding": ir.DenseElementsAttr.get(np.array([[n - 1] * 2 for n in taps], np.int64)),
+    }
+    type = arrays.shaped(op.result, [batch, *pixels, merged.type.shape[-1]])
+    y = mlir.create("stablehlo.convolution", [image, merged], [type], **attributes).result
+    y = arrays.reshape(y, [batch, *pixels, *factors, outputs])
+    y = arrays.transpose(
+        y, [0, *(1 + n + rank * k for n in range(rank) for k in (0, 1)), 2 * rank + 1]
+    )
+    y = arrays.reshape(y, [batch, *(a * b for a, b in zip(pixels, factors, strict=True)), outputs])
+    before = listed(op, "padding", [0, 0] * rank)[::2]
+    starts = [0, *(size - 1 - each for size, each in zip(sizes, before, strict=True)), 0]
+    return arrays.section(
+        y, starts, [a + b for a, b in zip(starts, op.result.type.shape, strict=True)]
+    )
