@@ -42,7 +42,9 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
     fields |= {"items": groups, "a_item_stride": inputs, "item_columns": outputs // groups}
     fields |= _rows(window, image, inputs * groups, merged)
     is_packed = groups == 1 and (fields["layout"], fields["weight_type"]) == ("PANELS", "FLOAT32")
-    fields["is_for_winograd"] = is_packed and _suits_winograd(window, image.type.shape[0], inputs, outputs)
+    fields["is_for_winograd"] = is_packed and _suits_winograd(
+        window, image.type.shape[0], inputs, outputs
+    )
     size = image.type.shape[0] * int(fields["image_stride"])
     source, order = arrays.untransposed(image)
     is_in_planes = order == [0, *range(2, len(order)), 1] and source.type.shape[1] <= FEW_CHANNELS

@@ -95,7 +95,9 @@ def rewrite_normalization(op: Operation, constants: ConstantAnalysis) -> None:
         if not found:
             continue
         variance, epsilon = sorted(found.values(), key=lambda each: arrays.splat(each) is not None)
-        if arrays.splat(epsilon) is None or not _is(centred, _squared(_averaged(variance, centred))):
+        if arrays.splat(epsilon) is None or not _is(
+            centred, _squared(_averaged(variance, centred))
+        ):
             continue
         parts = Op("subtract", "x", "mean").match(centred)
         x = (

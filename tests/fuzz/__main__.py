@@ -10,6 +10,7 @@ import numpy as np
 
 from fuzz.generator import program
 from fuzz.graph import case
+from fuzz.layers import layer_case
 from fuzz.runner import Runner
 
 
@@ -35,9 +36,11 @@ def main():
     for seed in itertools.islice(itertools.count(options.seed), options.programs):
         if time.monotonic() > deadline:
             break
-        results = program(seed)
-        if finding := runner.check(results):
-            save(options.output / str(seed), case(runner.shrink(results, finding)))
+        results = program(seed) if seed % 10 else None  # every tenth is a layer
+        tried = case(results) if results else layer_case(seed // 10)[0]
+        if finding := runner.check(tried):
+            smallest = case(runner.shrink(results, finding)) if results else tried
+            save(options.output / str(seed), smallest)
             print(f"{options.output / str(seed)}: {finding}", flush=True)
         passed, failed = passed + (not finding), failed + bool(finding)
     runner.close()

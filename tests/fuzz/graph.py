@@ -169,6 +169,7 @@ class Case:
     weights: list[np.ndarray]
     arguments: list[np.ndarray]
     expected: list[np.ndarray]
+    tolerance: float = 0  # as a share of the largest finite result
 
 
 def case(results):

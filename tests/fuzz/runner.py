@@ -12,21 +12,29 @@ from pjrtctx import CompileOptions, Context, Error
 PATIENCE_SECONDS = 60
 
 
-def difference(platform, folder, program, optimize=True):
+def difference(platform, folder, program, **options):
     """What is wrong with the results of a `Case`, or None."""
     (path := Path(folder, "model.mlir")).write_text(program.text)
     try:
-        options = CompileOptions(optimize=optimize)
-        model = platform.load(path, weights=program.weights or None, options=options)
+        model = platform.load(
+            path, weights=program.weights or None, options=CompileOptions(**options)
+        )
         results = model.run(*program.arguments)
     except Error as error:
         return f"refused: {str(error)[:300]}"
     results = results if isinstance(results, tuple) else [results]
     for actual, expected in zip(results, program.expected, strict=True):
         same_type = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        if not same_type or not np.array_equal(widened(actual), widened(expected), equal_nan=True):
+        if not same_type or not _agree(widened(actual), widened(expected), program.tolerance):
             return f"wrong: {actual.ravel()[:12]} should be {expected.ravel()[:12]}"
     return None
+
+
+def _agree(actual, expected, tolerance):
+    if not tolerance:
+        return np.array_equal(actual, expected, equal_nan=True)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    return np.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 def _serve(connection, plugins):
@@ -40,14 +48,14 @@ class Runner:
     def __init__(self, plugins):
         self._plugins, self._child = plugins, None
 
-    def check(self, results):
+    def check(self, program):
         if self._child is None:
             spawn = multiprocessing.get_context("spawn")
             self._connection, theirs = spawn.Pipe()
             self._child = spawn.Process(target=_serve, args=(theirs, self._plugins), daemon=True)
             self._child.start()
             theirs.close()
-        self._connection.send(case(results))
+        self._connection.send(program)
         try:
             if self._connection.poll(PATIENCE_SECONDS):
                 return self._connection.recv()
@@ -67,7 +75,7 @@ class Runner:
         """Returns earlier results, and turns operations into leaves, while it still fails."""
 
         def still_fails(candidate):
-            return (self.check(candidate) or "")[:5] == finding[:5]
+            return (self.check(case(candidate)) or "")[:5] == finding[:5]
 
         for node in in_order(results):
             if node.role == "operation" and still_fails([node]):

@@ -1,6 +1,7 @@
-"""Builds the kernels with another processor's vector width, so that any machine can check them."""
+"""Runs this folder's tests on other processors' kernels, so that any machine can check them."""
 
 import shutil
+import subprocess
 import sysconfig
 from pathlib import Path
 
@@ -9,25 +10,29 @@ from support import REPOSITORY, build_library, linux_only, python
 
 from pjrtctx._kernels import _native
 
-SOURCE = """
+HERE = Path(__file__).parent
+SHARED = "parallel.c", "profile.c"
+PORTABLE = """
 #include "kernel.h"
-#define NAME emulated
+#define NAME {name}
 #define LANES {lanes}
 #define ROWS 8
 #include "table.h"
 """
 
 
-@linux_only
-@pytest.mark.sampled(2)
-@pytest.mark.parametrize("lanes", [16, 4], ids=["as AVX-512", "as NEON"])
-def test_another_width(tmp_path, lanes):
-    kernels = shutil.copytree(REPOSITORY / "pjrtctx", tmp_path / "pjrtctx") / "_kernels"
-    (kernels / "emulated.c").write_text(SOURCE.format(lanes=lanes))
+@pytest.fixture
+def kernels(tmp_path):
+    return shutil.copytree(REPOSITORY / "pjrtctx", tmp_path / "pjrtctx") / "_kernels"
+
+
+def run_tests(kernels, name, lanes, *arguments, **variables):
+    (kernels / "portable.c").write_text(PORTABLE.format(name=name, lanes=lanes))
     build_library(
         kernels / Path(_native.__file__).name,
-        *("-O1", "-DEMULATED", "-Wno-psabi", f"-I{sysconfig.get_path('include')}"),
-        *(kernels / name for name in ("emulated.c", "module.c", "parallel.c", "profile.c")),
+        *("-DEMULATED", "-Wno-psabi", f"-I{sysconfig.get_path('include')}", f"-I{kernels}"),
+        *(kernels / each for each in ("portable.c", "module.c", *SHARED)),
+        *arguments,
         "-lm",
     )
     code = """
@@ -38,4 +43,23 @@ def test_another_width(tmp_path, lanes):
         flags = ["-q", "-p", "no:cacheprovider", "-k", "not test_instruction_sets"]
         sys.exit(pytest.main([*flags, sys.argv[2]]))
     """
-    python(code, tmp_path, Path(__file__).parent, lanes, timeout=500)
+    python(code, kernels.parent.parent, HERE, lanes, timeout=550, **variables)
+
+
+@linux_only
+@pytest.mark.emulated
+def test_the_width_of_avx512(kernels):
+    run_tests(kernels, "emulated", 16, "-O1")
+
+
+@linux_only
+@pytest.mark.emulated
+def test_neon_under_qemu(kernels):
+    sources = HERE / "remote.c", *(kernels / each for each in ("neon.c", *SHARED))
+    flags = "-O3", "-ffp-contract=fast", "-fno-math-errno", "-static", "-DSERVER", f"-I{kernels}"
+    subprocess.run(
+        ["aarch64-linux-gnu-gcc", *flags, *sources, "-o", kernels / "server"], check=True
+    )
+    run_tests(
+        kernels, "local", 4, HERE / "remote.c", KERNEL_SERVER=f"qemu-aarch64 {kernels}/server"
+    )
