@@ -1,4 +1,4 @@
-"""Runs an exported StableHLO model on the best device of the machine, and says why."""
+"""Runs an ONNX or StableHLO model on the best device of the machine, and says why."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ from pjrtctx._errors import (
     ArgumentError,
     CompileError,
     Error,
+    ExchangeError,
     ExecutionError,
     LoadError,
     PlatformUnavailable,
@@ -65,6 +66,7 @@ __all__ = [
     "Device",
     "DeviceInfo",
     "Error",
+    "ExchangeError",
     "Executable",
     "ExecutionError",
     "Job",

@@ -30,4 +30,4 @@ class ExecutionError(Error, RuntimeError):
 
 
 class ExchangeError(ArgumentError, BufferError):
-    """An array cannot cross DLPack, whose consumers expect a BufferError."""
+    """An array cannot be shared through DLPack. It is also a BufferError, as DLPack requires."""

@@ -19,6 +19,10 @@ MAX_JSON_BYTES = 100 * 2**20
 _CONVERT = "which must be converted to ONNX first:"
 _TF2ONNX = f"{_CONVERT} `python -m tf2onnx.convert --%s PATH --output model.onnx`"
 _SAVED_MODEL = f"a TensorFlow SavedModel, {_TF2ONNX % 'saved-model'}"
+_NPY = (
+    "a NumPy array without a name, or several in a row as in Equinox's .eqx files. Convert those "
+    "with pjrtctx.write_arrays('w.safetensors', eqx.tree_deserialise_leaves(path, model))"
+)
 _KERAS = f"a Keras model, {_CONVERT} `keras.saving.load_model(path).export('model.onnx', 'onnx')`"
 _PYTORCH = (
     f"a PyTorch file, whose pickles are never loaded, and {_CONVERT} build the module, load the "
@@ -34,7 +38,7 @@ _FOREIGN = (
     (rb"version https://git-lfs", "a Git LFS pointer: fetch the real file with `git lfs pull`"),
     (rb"(?i)\s*<(!doctype|html)", "a web page, as a failed download leaves"),
     (rb"(?s).{8}\{\s*\"", "a safetensors file, which holds only weights"),
-    (rb"\x93NUMPY", "a single NumPy array"),
+    (rb"\x93NUMPY", _NPY),
     (rb"(?s)PK\x03\x04.*\.npy", "a NumPy npz archive, which holds only arrays"),
     (rb"(?s)PK\x03\x04.*keras_version", _KERAS),
     (rb"(?s)PK\x03\x04.*(archive_format|serialized_|/data/weights/|/models/model)", _PT2),

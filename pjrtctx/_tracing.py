@@ -1,12 +1,17 @@
 """Traces and lowers with JAX without taking any accelerator. Importing this imports jax."""
 
-from contextlib import AbstractContextManager
+import io
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
 import jax
 from jax.interpreters import mlir
 from jaxlib import xla_client
+
+_serializer_lock = threading.RLock()
 
 
 def without_back_ends() -> AbstractContextManager[Any]:
@@ -21,6 +26,23 @@ def lower(traced: Any, platform: str) -> str:
     return str(
         traced.lower(lowering_platforms=(platform,), _private_parameters=keeps_constants).as_text()
     )
+
+
+@contextmanager
+def serializing_with(convert: Callable[[bytes], bytes]) -> Iterator[None]:
+    """Makes `jax.export` store what `convert` returns for a program's bytecode.
+
+    JAX's own serializer starts every back end, and writes a StableHLO that older jaxlibs lack.
+    """
+    from unittest.mock import patch
+
+    def serialize(module: Any) -> bytes:
+        with io.BytesIO() as bytecode:
+            module.operation.write_bytecode(bytecode)
+            return convert(bytecode.getvalue())
+
+    with _serializer_lock, patch("jax._src.export._export._module_to_bytecode", serialize):
+        yield
 
 
 @cache

@@ -17,7 +17,7 @@ def dotted(*path: str | int) -> str:
 
 def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each leaf, after the keys that lead to it."""
-    _check_depth(len(path))
+    check_depth(len(path))
     if isinstance(tree, tuple | list | Mapping):
         for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from leaves(child, (*path, key))
@@ -26,7 +26,7 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree, depth: int = 0) -> Tree:
-    _check_depth(depth)
+    check_depth(depth)
     if isinstance(tree, tuple | list):
         children = [map_leaves(function, child, depth + 1) for child in tree]
         if isinstance(tree, list):
@@ -64,6 +64,6 @@ def _mismatch(path: Path, expected: str, value: Tree) -> ArgumentError:
     return ArgumentError(f"argument {dotted(*path)!r} must be {expected}, not {given}")
 
 
-def _check_depth(depth: int) -> None:
+def check_depth(depth: int) -> None:
     if depth > MAX_DEPTH:
         raise ArgumentError(f"containers are nested more than {MAX_DEPTH} deep")

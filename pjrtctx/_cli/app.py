@@ -108,8 +108,6 @@ def run(
 ) -> None:
     """Run a model once. Its taps are printed."""
     o.protect(output, model, weights, expect, *inputs or ())
-    if output and output.suffix in (".npy", ".safetensors"):
-        raise typer.BadParameter("the results are written as an npz file", param_hint="--output")
     opened, tap = o.Opened(ctx, platform, model, weights, function), partial(o.print_tap, as_json)
     loaded = opened.load(optimize=optimize, trust_native=trust_native, buckets=buckets, tap=tap)
     expected = pjrtctx.read_arrays(expect, loaded.outputs, prefix="out") if expect else None

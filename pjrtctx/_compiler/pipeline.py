@@ -163,7 +163,9 @@ def _optimize(module: Module, spec: CompileSpec, dump: _Dump) -> planning.Planne
     if "constants" in groups:
         weights |= lift_large_constants(main)
     movable = movable_weights(module, weights) if "hoist" in groups else []
-    analyse = partial(ConstantAnalysis, main, movable, {inputs[at] for at in spec.in_place})
+    in_place, on_cpu = {inputs[at] for at in spec.in_place}, spec.target == "cpu"
+    # On accelerators, XLA recognises an FP8 or integer product by the conversions before it.
+    analyse = partial(ConstantAnalysis, main, movable, in_place, stops_at_widening=not on_cpu)
     if movable:
         mlir.run_passes(module, "cse")
         for each in _applicable(main, groups):
@@ -172,7 +174,7 @@ def _optimize(module: Module, spec: CompileSpec, dump: _Dump) -> planning.Planne
             mlir.run_passes(module, "cse")
             dump(each.name, module)
         regions.close(main)
-    planned = planning.extract(main, weights, analyse() if movable else None, spec.target == "cpu")
+    planned = planning.extract(main, weights, analyse() if movable else None, on_cpu)
     for name, program in (("final", module), *(("weights", step) for step in planned.programs)):
         program.operation.verify()
         dump(name, program)

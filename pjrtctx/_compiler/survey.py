@@ -35,10 +35,16 @@ def contents(program: Lowered) -> Survey:
 
 
 def portable(program: Lowered) -> bytes:
-    """Returns the program as bytecode that later releases of StableHLO promise to read."""
-    if isinstance(program.code, bytes) and producer_version(program.code) and not program.function:
+    """Returns the program as bytecode that every supported jaxlib reads, and later ones too."""
+    version = versions.version_for(versions.OLDEST_READER)
+    written_for = producer_version(program.code) if isinstance(program.code, bytes) else None
+    is_old = written_for and mlir.stablehlo.get_smaller_version(written_for, version) == written_for
+    if isinstance(program.code, bytes) and is_old and not program.function:
         return program.code
     with mlir.new_context():
         module = parse(program.code, program.function)
         compatibility.apply(module, plugin_is_older=True)
-        return versions.serialize(module, versions.version_for(None))
+        try:
+            return versions.serialize(module, version)
+        except ValueError:  # it has an operation that the oldest cannot express
+            return versions.serialize(module, mlir.stablehlo.get_current_version())

@@ -49,7 +49,10 @@ class Opener:
         for plugin in plugins:
             if not target.needs_probe() or (target.name, plugin) in _opened_here:
                 return replace(report, plugin=plugin)
-        outcome = self._probe(target, plugins, hardware, replace(options, job=None), may_probe)
+        # A child would compete for the device with this process, or with the others of its job.
+        may_probe &= not target.is_held_here() and not (options.job and target.is_exclusive)
+        alone = replace(target.for_this_process(options), job=None)
+        outcome = self._probe(target, plugins, hardware, alone, may_probe)
         return _completed(outcome, report, target) if outcome else report
 
     def open(
@@ -110,5 +113,5 @@ def _completed(outcome: TargetReport, located: TargetReport, target: Target) -> 
             "Start every process, with one coordinator address that process 0 can listen on"
         ]
     elif outcome.status != "ready":
-        remedies = target.diagnose(outcome.plugin or "", outcome.reason) or [target.install_remedy]
+        remedies = target.remedies(outcome.plugin or "", outcome.reason)
     return replace(outcome, hardware=located.hardware, remedy=". ".join(remedies))

@@ -23,8 +23,9 @@ class Membership:
         try:
             self.address = roll_call.attend(job)
             if job.process_index == 0:
+                host, port = job._listens_on
                 self._service = _jax.get_distributed_runtime_service(
-                    job.coordinator,
+                    f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
                     job.process_count,
                     cluster_register_timeout=job.timeout,
                     **deadlines,

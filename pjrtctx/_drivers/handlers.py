@@ -1,6 +1,7 @@
 """Native XLA FFI handlers, and the memory that a Python one is given."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 from pjrtctx._drivers import _native
@@ -18,6 +19,12 @@ class Copier:
     """Moves a custom call's arrays to and from Python. As it stands, for host memory."""
 
     on_stream = False  # whether it needs XLA's stream
+
+    def reserve(self, ordinals: Sequence[int]) -> None:
+        """Gets ready for the callbacks of a run that is about to start on these devices."""
+
+    def release(self, ordinals: Sequence[int]) -> None:
+        """Undoes `reserve`, when that run has ended."""
 
     def read(
         self, stream: int, sources: tuple[int, ...], specs: tuple[TensorSpec, ...]

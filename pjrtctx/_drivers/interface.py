@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
+from pjrtctx._drivers.handlers import Copier
 from pjrtctx._drivers.lifetime import Lifetime
 from pjrtctx._dtypes import Array
 from pjrtctx._errors import PlatformUnavailable
@@ -81,6 +82,8 @@ class Program(ABC):
 
 
 class Client(Lifetime):
+    copier = Copier()  # for the arrays of callbacks
+
     @abstractmethod
     def devices(self) -> list[DeviceFacts]:
         """Those of every process in its job."""

@@ -22,6 +22,11 @@ STALLED = (
     "a platform cannot be used from inside its own callback, because its run is waiting for that "
     "callback. Load the other model on a second Context"
 )
+COMPILE_STALLED = (
+    "a program cannot be compiled for a GPU from inside a callback on a GPU, because XLA's "
+    "compiler waits for the run that is waiting for the callback. Load and specialize the other "
+    "model before the run, or run it on the CPU"
+)
 DRAIN_INTERVAL = 0.005
 
 
@@ -76,6 +81,7 @@ class Lifetime(ABC):
     refusal: str | None = None  # why it cannot be used
     abandoned = False  # Ctrl-C ended a wait for its work
     leaked = False  # nothing of it may be destroyed
+    runs_block_compiles = False  # in every client of its plugin
 
     def __init__(self) -> None:
         self._users: set[object] = set()
@@ -95,6 +101,10 @@ class Lifetime(ABC):
             raise PlatformUnavailable(self.refusal)
         if stalled.clients:
             refuse_if_stalled([self])
+
+    def check_can_compile(self) -> None:
+        if self.runs_block_compiles and any(each.runs_block_compiles for each in stalled.clients):
+            raise PlatformUnavailable(COMPILE_STALLED)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

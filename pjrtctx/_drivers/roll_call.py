@@ -7,7 +7,7 @@ import socket
 import time
 from contextlib import ExitStack, suppress
 
-from pjrtctx._job import Job
+from pjrtctx._job import Job, is_loopback
 
 RETRY_SECONDS, GREETING_SECONDS = 0.1, 2
 ALL_PRESENT = "all present"
@@ -23,10 +23,12 @@ def attend(job: Job) -> str:
 
 
 def _call(job: Job, deadline: float) -> tuple[str, str]:
-    family, _, _, _, address = socket.getaddrinfo(*job.host_and_port, type=socket.SOCK_STREAM)[0]
+    family, _, _, _, address = socket.getaddrinfo(*job._listens_on, type=socket.SOCK_STREAM)[0]
     missing, peers = {_greeting(job, n): n for n in range(1, job.process_count)}, []
     with ExitStack() as stack:
-        with socket.create_server(address, family=family, backlog=job.process_count) as server:
+        with socket.create_server(
+            address, family=family, backlog=job.process_count, dualstack_ipv6=address[0] == "::"
+        ) as server:
             while missing and (left := deadline - time.monotonic()) > 0:
                 server.settimeout(left)
                 with suppress(OSError):
@@ -34,10 +36,12 @@ def _call(job: Job, deadline: float) -> tuple[str, str]:
                     peers[-1].settimeout(GREETING_SECONDS)
                     missing.pop(peers[-1].recv(64), None)
         verdict = _absence(job, list(missing.values())) if missing else ALL_PRESENT
+        reached_at = [peer.getsockname()[0].removeprefix("::ffff:") for peer in peers]
+        own = min(reached_at, key=is_loopback, default=job.host_and_port[0])
         for peer in peers:
             with suppress(OSError):
-                peer.sendall(verdict.encode())
-    return str(address[0]), verdict
+                peer.sendall(f"{own} {verdict}".encode())
+    return own, verdict
 
 
 def _answer(job: Job, deadline: float) -> tuple[str, str]:
@@ -50,7 +54,10 @@ def _answer(job: Job, deadline: float) -> tuple[str, str]:
         with connection:
             connection.sendall(_greeting(job, job.process_index))
             connection.settimeout(job.timeout + GREETING_SECONDS)
-            return connection.getsockname()[0], connection.recv(1000).decode(errors="replace")
+            outward, _, verdict = connection.recv(1000).decode(errors="replace").partition(" ")
+            own = connection.getsockname()[0]
+            # On process 0's machine, the way to it may be one that other machines do not have.
+            return outward if is_loopback(own) else own, verdict
     return "", _absence(job, [0])
 
 

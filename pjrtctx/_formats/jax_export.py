@@ -1,6 +1,7 @@
 """Files from `jax.export`, of every schema version. torchax writes them too."""
 
 import json
+import re
 from collections.abc import Iterator
 from enum import IntEnum
 from pathlib import Path
@@ -22,6 +23,7 @@ class Exported(IntEnum):
     """The fields that we read. Schemas only ever add fields."""
 
     SCHEMA_VERSION = 0
+    FUNCTION_NAME = 1
     IN_TREE = 2
     IN_AVALS = 3
     OUT_TREE = 4
@@ -93,11 +95,19 @@ def read(path: Path, request: Request) -> ModelFile:
                 format="jax.export",
                 producer=f"schema {schema}, calling convention {version}",
                 args=args,
+                names=_parameter_names(exported.text(Exported.FUNCTION_NAME), len(args)),
                 kwargs=kwargs,
                 result=result,
             )
             return torchax.refine(file)
     raise LoadError("it is damaged: its inputs are not positional and keyword arguments")
+
+
+def _parameter_names(function: str, count: int) -> tuple[str, ...]:
+    """`export.save` writes them after the function's name, as in "encode(model, ids)"."""
+    listed = re.fullmatch(r"[^(]*\(([\w, ]+)\)", function)
+    names = tuple(listed[1].split(", ")) if listed else ()
+    return names if len(names) == count else ()
 
 
 def _avals(exported: Table, listed: int, indexed: int) -> list[Table]:

@@ -3,6 +3,7 @@
 Nothing is compiled or uploaded here.
 """
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -114,6 +115,14 @@ class Binding:
                 self._cache.put(self._known_key, records.encode(sorted(self.known)).encode())
                 if need.positions - {*given, *self.weights}:
                     raise
+            except ArgumentError as error:
+                raise ArgumentError(self._with_names(str(error)), error.code) from None
+
+    def _with_names(self, message: str) -> str:
+        """JAX's messages number the exported arguments, among which are the bound weights."""
+        names = {f"args[{index}]": each.name for index, each in enumerate(self.parameters)}
+        names |= {f"kwargs[{each.name!r}]": each.name for each in self.parameters}
+        return re.sub(r"\b(kw)?args\[[^\]]*\]", lambda found: names.get(found[0], found[0]), message)
 
     def _spec(
         self,

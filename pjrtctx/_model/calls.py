@@ -5,8 +5,9 @@ from typing import Any
 
 from pjrtctx._drivers._native import flatten
 from pjrtctx._errors import ArgumentError
+from pjrtctx._pytree import is_array, is_class, named_values
 from pjrtctx._signature import Parameter
-from pjrtctx._tree import flatten_like, map_leaves
+from pjrtctx._tree import dotted, flatten_like, leaves, map_leaves
 
 
 class CallSignature:
@@ -30,10 +31,8 @@ class CallSignature:
                 raise self._mismatch(args, kwargs) from None
         if (values := flatten(self._template, args)) is not None:
             return values
-        found: list[Any] = []  # for other kinds of mapping, and for the message if it does not fit
-        for parameter, value in zip(self._parameters, args, strict=True):
-            flatten_like(parameter.tree, value, (parameter.name,), found)
-        return tuple(found)
+        pairs = zip(self._parameters, args, strict=True)
+        return tuple(leaf for parameter, value in pairs for leaf in _leaves_for(parameter, value))
 
     def unflatten(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Returns the positional and keyword arguments of the call that has these leaves."""
@@ -53,6 +52,21 @@ class CallSignature:
             f"the model takes {len(self._names)} arguments ({', '.join(self._names)}), "
             f"but was given {len(args)} by position{named}"
         )
+
+
+def _leaves_for(parameter: Parameter, value: Any) -> list[Any]:
+    """Returns the leaves of a value that has the parameter's structure, or else its key paths."""
+    found: list[Any] = []
+    try:
+        flatten_like(parameter.tree, value, (parameter.name,), found)
+    except ArgumentError:
+        wanted, given = [dotted(*path) for path, _ in leaves(parameter.tree)], named_values(value)
+        # A class's numbers may be settings, which the exporter fixed.
+        settings = {name for name, leaf in given.items() if is_class(value) and not is_array(leaf)}
+        if sorted(given.keys() - settings.difference(wanted)) != sorted(wanted):
+            raise
+        return [given[name] for name in wanted]
+    return found
 
 
 def tuple_with_names(names: Sequence[str]) -> type[tuple[Any, ...]]:

@@ -79,6 +79,7 @@ class Specializations:
         """Compiles several side by side."""
         if len(every) == 1:
             return [self.get(every[0], keep=keep)]
+        self._compiler.backend.client.check_can_compile()  # which the pool's threads cannot tell
         pool = ThreadPoolExecutor(min(COMPILES_AT_ONCE, len(every)), "pjrtctx-compile")
         try:
             with progress(f"Compiling {len(every)} shapes", len(every)) as advance:

@@ -11,6 +11,7 @@ import numpy as np
 from pjrtctx._compiler.sites import Site, widened
 from pjrtctx._drivers import lifetime
 from pjrtctx._drivers.buffer import Buffer
+from pjrtctx._drivers.device import Device
 from pjrtctx._drivers.handlers import Copier, python_handler
 from pjrtctx._drivers.interface import Client, Launcher
 from pjrtctx._dtypes import Array
@@ -103,11 +104,13 @@ class CallingLauncher(Launcher):
         self,
         launcher: Launcher,
         client: Client,
+        devices: Sequence[Device],
         sites: Sequence[Site],
         callbacks: Callbacks,
         number_placement: "Placement | None",
     ) -> None:
         self._launcher, self._client, self._placement = launcher, client, number_placement
+        self._ordinals = [device.id for device in devices if device.is_local]
         self._sites = [_BoundSite(site, callbacks[site.name]) for site in sites]
 
     def start(self, args: tuple[Any, ...], /) -> tuple[Buffer, ...] | None:
@@ -132,6 +135,8 @@ class CallingLauncher(Launcher):
         value: Array | Buffer = np.array(number, np.int64)
         if way := self._placement:
             value = way.convert(self._client, np.full(way.shape, number, np.int64), "the run")
+        self._client.check_open()
+        self._client.copier.reserve(self._ordinals)
         _runs[number] = run
         try:
             with self._client.in_use():
@@ -141,6 +146,7 @@ class CallingLauncher(Launcher):
                 return results
         finally:
             del _runs[number]
+            self._client.copier.release(self._ordinals)
 
 
 def _dispatch(

@@ -60,6 +60,7 @@ class Compiler:
 
     def compile(self, source: Source, spec: CompileSpec, trusted: bytes | None = None) -> Compiled:
         """Returns the compiled program. `trusted` is a bundle's native code for this spec."""
+        self.backend.client.check_can_compile()
         return interruptibly(self.backend.client, self._compile, source, spec, trusted)
 
     def native_code(self, source: Source, spec: CompileSpec) -> bytes:

@@ -76,7 +76,7 @@ class Executable:
             launcher = ShardedLauncher(launcher, placements[: len(passed)], placements[count:])
         if info.sites:
             way = placements[len(self.inputs)] if placements else None
-            launcher = CallingLauncher(launcher, client, info.sites, callbacks, way)
+            launcher = CallingLauncher(launcher, client, devices, info.sites, callbacks, way)
         if info.cuts or info.checks:
             launcher = CheckedLauncher(launcher, client, info)
             self.outputs = self.outputs[: launcher.output_count]

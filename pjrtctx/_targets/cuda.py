@@ -34,11 +34,16 @@ class Cuda(Gpu):
     variable_prefixes = ("CUDA_", "NVIDIA_", "NCCL_", "TF_CUDA_", "TF_GPU_")
     dlpack_type = dlpack.CUDA
     ffi_platform = "CUDA"
+    device_files = ("dev/nvidia[0-9]*",)
+    visibility_variables = ("CUDA_VISIBLE_DEVICES",)
+    busy_words = "DEVICE_UNAVAILABLE|CONTEXT_ALREADY_IN_USE|busy or unavailable|OUT_OF_MEMORY"
     copier = StagingCopier(
         Runtime(
             library=partial(ctypes.CDLL, "libcuda.so.1"),
             allocate="cuMemHostAlloc",
-            free="cuMemFreeHost",
+            retain_context="cuDevicePrimaryCtxRetain",
+            push_context="cuCtxPushCurrent_v2",
+            pop_context="cuCtxPopCurrent_v2",
             to_host="cuMemcpyDtoHAsync_v2",
             to_device="cuMemcpyHtoDAsync_v2",
             synchronize="cuStreamSynchronize",

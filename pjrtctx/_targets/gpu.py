@@ -1,5 +1,6 @@
 """What XLA's GPU plugins have in common, whoever made the card."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,20 @@ GROWING_POOL_LIMIT = 0.95
 class Gpu(Target):
     has_hardware_check = True
     dlpack_type: int
+    visibility_variables: tuple[str, ...]  # with which a launcher hides cards from a process
+
+    def for_this_process(self, options: CreateOptions) -> CreateOptions:
+        index = options.job.local_index if options.job else None
+        shown = filter(None, map(os.environ.get, self.visibility_variables))
+        has_own_card = any("," not in cards for cards in shown)
+        if index is None or options.visible_devices is not None or has_own_card:
+            return options
+        return replace(options, visible_devices=[index])
+
+    def create_client(self, driver: Driver, options: CreateOptions) -> Client:
+        client = super().create_client(driver, self.for_this_process(options))
+        client.runs_block_compiles = True  # the autotuner locks the card against every run
+        return client
 
     def open(self, driver: Driver, options: CreateOptions) -> tuple[Client, list[DeviceInfo]]:
         """A client's programs run only on cards like its first, so it gets only the best kind."""

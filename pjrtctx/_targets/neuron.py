@@ -18,6 +18,9 @@ class Neuron(Target):
     )
     wheel_files = ("libneuronxla/libneuronpjrt.so",)
     variable_prefixes = ("NEURON_",)
+    device_files = ("dev/neuron[0-9]*",)
+    is_exclusive = True
+    busy_words = r"NeuronCore\S* not available|NRT_RESOURCE|resource busy"
 
     def find_hardware(self) -> Hardware | None:
         files = system.numbered(self.root / "dev", "neuron")

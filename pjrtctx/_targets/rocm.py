@@ -17,11 +17,12 @@ from pjrtctx._options import CreateOptions, PluginOption
 from pjrtctx._targets import system
 from pjrtctx._targets.gpu import Gpu
 from pjrtctx._targets.rocm_cards import Card
-from pjrtctx._targets.rocm_installation import find_installation
+from pjrtctx._targets.rocm_installation import Installation, find_installation
 from pjrtctx._targets.staging import Runtime, StagingCopier
 from pjrtctx._targets.target import Hardware, best_first
 
 BLOCKING_WAITS = 4  # for hipSetDeviceFlags
+OLDEST_FOR_ROCM_EXTRA = (7, 14)
 
 
 class Rocm(Gpu):
@@ -30,21 +31,29 @@ class Rocm(Gpu):
         "If there is an AMD GPU, load the amdgpu driver; "
         "give a container --device /dev/kfd --device /dev/dri"
     )
-    install_remedy = "Install ROCm and the rocm extra"
     wheel_files = tuple(f"jax_plugins/xla_rocm{major}/xla_rocm_plugin.so" for major in (10, 7))
     variable_prefixes = ("HIP_", "HIPBLASLT_", "HSA_", "ROCM_", "ROCR_", "GPU_", "CUDA_VISIBLE_")
     dlpack_type = dlpack.ROCM
     ffi_platform = "ROCM"
+    device_files = ("dev/kfd",)
+    visibility_variables = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+    busy_words = "ContextAlreadyInUse|OutOfMemory|OUT_OF_RESOURCES|resource busy"
     copier = StagingCopier(
         Runtime(
             library=lambda: _hip() or ctypes.CDLL("libamdhip64.so"),
             allocate="hipHostMalloc",
-            free="hipHostFree",
+            retain_context="hipDevicePrimaryCtxRetain",
+            push_context="hipCtxPushCurrent",
+            pop_context="hipCtxPopCurrent",
             to_host="hipMemcpyDtoHAsync",
             to_device="hipMemcpyHtoDAsync",
             synchronize="hipStreamSynchronize",
         )
     )
+
+    def __init__(self, name: str, root: Path) -> None:
+        super().__init__(name, root)
+        self.install_remedy = _extra_for(find_installation(root))
 
     def find_hardware(self) -> Hardware | None:
         kfd, dxg = self.root / "dev/kfd", self.root / "dev/dxg"
@@ -140,7 +149,7 @@ class Rocm(Gpu):
         if missing := _missing_library(failure):
             installation = find_installation(self.root)
             cause = f"{installation} lacks {missing}" if installation else "ROCm was not found"
-            remedies.append(f"{cause}: install the ROCm that the plugin needs, or set ROCM_PATH")
+            remedies += [f"{cause}. If ROCm is elsewhere, set ROCM_PATH", self.install_remedy]
         if "HSA_OVERRIDE_GFX_VERSION" not in os.environ:
             remedies += (
                 f"{card.name} often works with HSA_OVERRIDE_GFX_VERSION={card.override}"
@@ -148,6 +157,18 @@ class Rocm(Gpu):
                 if card.override
             )
         return remedies or ["Check that rocminfo lists the card, and that it is not in use"]
+
+
+def _extra_for(installation: Installation | None) -> str:
+    version = installation.version if installation else ()
+    if version >= (10,):
+        return f"Install the rocm10 extra, which fits {installation}"
+    if version >= OLDEST_FOR_ROCM_EXTRA:
+        return f"Install the rocm extra, which fits {installation}"
+    choices = "ROCm 7.14 or a later 7.x with the rocm extra, or ROCm 10 with the rocm10 extra"
+    if version:
+        return f"{installation} is older than the current plugins need. Install {choices}"
+    return f"Install {choices}"
 
 
 def _missing_library(failure: str) -> str:

@@ -1,6 +1,8 @@
 """A callback's arrays cross between a GPU and Python through pinned memory, on XLA's stream."""
 
 import ctypes
+import queue
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_size_t, c_void_p
@@ -14,16 +16,18 @@ from pjrtctx._errors import ExecutionError
 from pjrtctx._spec import TensorSpec
 
 BLOCK_BYTES = 8 * 2**20  # each copy in progress holds one block, whatever the arrays' size
-MAX_IDLE_BLOCKS = 4
+WAIT_SECONDS = 60  # for a block, if failed copies have used up those of a run
 PORTABLE = 1  # pinned for every card
 
 
 class Runtime(NamedTuple):
-    """A vendor's library and its names for five functions, which CUDA and HIP declare alike."""
+    """A vendor's library and its names for the functions, which CUDA and HIP declare alike."""
 
     library: Callable[[], ctypes.CDLL]
     allocate: str
-    free: str
+    retain_context: str
+    push_context: str
+    pop_context: str
     to_host: str
     to_device: str
     synchronize: str
@@ -37,12 +41,30 @@ class _Piece(NamedTuple):
 
 
 class StagingCopier(Copier):
+    """Keeps one pinned block for each device of each run in progress.
+
+    Allocating or freeing pinned memory waits for the device, which can deadlock with a collective.
+    So blocks are allocated before a run starts, and are never freed.
+    """
+
     on_stream = True
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._library: ctypes.CDLL | None = None
-        self._idle: list[int] = []
+        self._idle = queue.SimpleQueue[int]()
+        self._unreserved, self._lock = 0, threading.Lock()
+
+    def reserve(self, ordinals: Sequence[int]) -> None:
+        with self._lock:
+            while self._unreserved < len(ordinals):
+                self._idle.put(self._allocate(ordinals[0]))
+                self._unreserved += 1
+            self._unreserved -= len(ordinals)
+
+    def release(self, ordinals: Sequence[int]) -> None:
+        with self._lock:
+            self._unreserved += len(ordinals)
 
     def read(self, stream: int, sources: Sequence[int], specs: Sequence[TensorSpec]) -> list[Array]:
         arrays = [np.empty(spec._sizes, spec.dtype) for spec in specs]
@@ -67,18 +89,27 @@ class StagingCopier(Copier):
     def _block(self) -> Iterator[int]:
         """After a failure a copy may still be queued, so that block is never used again."""
         try:
-            block = self._idle.pop()
-        except IndexError:
-            pointer = c_void_p()
-            self._call(
-                self._runtime.allocate, ctypes.byref(pointer), c_size_t(BLOCK_BYTES), PORTABLE
-            )
-            block = pointer.value or 0
-        yield block
-        if len(self._idle) < MAX_IDLE_BLOCKS:
-            self._idle.append(block)
-        else:
-            self._call(self._runtime.free, c_void_p(block))
+            block = self._idle.get(timeout=WAIT_SECONDS)
+        except queue.Empty:
+            raise ExecutionError("no pinned memory is left for a callback's arrays") from None
+        try:
+            yield block
+        except BaseException:
+            with self._lock:
+                self._unreserved -= 1
+            raise
+        self._idle.put(block)
+
+    def _allocate(self, ordinal: int) -> int:
+        """The context stays retained, because the block would be freed with it."""
+        runtime, context, block = self._runtime, c_void_p(), c_void_p()
+        self._call(runtime.retain_context, ctypes.byref(context), ordinal)
+        self._call(runtime.push_context, context)
+        try:
+            self._call(runtime.allocate, ctypes.byref(block), c_size_t(BLOCK_BYTES), PORTABLE)
+        finally:
+            self._call(runtime.pop_context, ctypes.byref(context))
+        return block.value or 0
 
     def _copy(self, function: str, to: int, source: int, size: int, stream: int) -> None:
         self._call(function, c_void_p(to), c_void_p(source), c_size_t(size), c_void_p(stream))

@@ -32,6 +32,11 @@ def numbered(folder: Path, prefix: str) -> list[Path]:
     return []
 
 
+def open_files() -> list[str]:
+    """Returns the paths of the files that this process has open."""
+    return [os.path.realpath(link) for link in Path("/proc/self/fd").glob("*")]
+
+
 def can_open(device_file: Path) -> bool:
     return os.access(device_file, os.R_OK | os.W_OK)
 

@@ -50,6 +50,9 @@ class Target:
     ffi_platform: str | None = None  # XLA's name for it, if it runs FFI handlers
     passes: tuple[str, ...] = ("hoist",)  # which cannot hurt; the others are for where they help
     copier = Copier()  # for callbacks
+    device_files: tuple[str, ...] = ()  # patterns for the files that a client keeps open
+    is_exclusive = False  # whether a device belongs to one process at a time
+    busy_words: str | None = None  # a pattern for the plugin's error if another process has it
 
     def __init__(self, name: str, root: Path) -> None:
         """`root` is where /dev, /proc, /sys and /opt are."""
@@ -69,6 +72,19 @@ class Target:
 
     def needs_probe(self) -> bool:
         return True
+
+    def is_held_here(self) -> bool:
+        """Returns whether this process has a device open, through pjrtctx or anything else."""
+        files = (file for pattern in self.device_files for file in self.root.glob(pattern))
+        return not {str(file.resolve()) for file in files}.isdisjoint(system.open_files())
+
+    def child_variables(self) -> dict[str, str]:
+        """Returns the variables with which a child process tries the plugin on its own."""
+        return {}
+
+    def for_this_process(self, options: CreateOptions) -> CreateOptions:
+        """Returns the options with the devices that are this process's share of a job."""
+        return options
 
     def load(self, plugin: str, options: CreateOptions) -> Driver:
         with default_variables(self.variables(options)):
@@ -97,7 +113,9 @@ class Target:
             member = coordination.join(options.job)
         with default_variables(self.variables(options)):
             raw = options.raw.get(self.name, {})
-            return driver.create_client({**self.client_options(options), **raw}, member)
+            client = driver.create_client({**self.client_options(options), **raw}, member)
+        client.copier = self.copier
+        return client
 
     def absent_device(self, name: str) -> Absent:
         """What compiling for a device of this name needs, on a machine without it."""
@@ -151,8 +169,18 @@ class Target:
         """Python modules with the kernels that JAX's programs call on this target."""
         return []
 
+    def remedies(self, plugin: str, failure: str) -> list[str]:
+        """Returns what to try for a plugin that failed with these words."""
+        if self.busy_words and re.search(self.busy_words, failure, re.IGNORECASE):
+            files = " ".join(f"/{pattern}" for pattern in self.device_files)
+            return [
+                "The device is busy: another process holds it, or all of its memory. "
+                f"`fuser -v {files}` lists the processes that use it"
+            ]
+        return self.diagnose(plugin, failure) or [self.install_remedy]
+
     def diagnose(self, plugin: str, failure: str) -> list[str]:
-        """Remedies for a plugin that failed with these words."""
+        """Returns the vendor's own remedies for a failure, if it has any."""
         return []
 
 

@@ -22,6 +22,9 @@ class Tpu(Target):
     install_remedy = "Install the tpu extra"
     wheel_files = ("libtpu/libtpu.so",)
     variable_prefixes = ("TPU_", "LIBTPU_", "ALLOW_MULTIPLE_LIBTPU_")
+    device_files = ("dev/accel[0-9]*", "dev/vfio/[0-9]*")
+    is_exclusive = True
+    busy_words = "already in use|resource busy|libtpu_lockfile"
 
     def find_hardware(self) -> Hardware | None:
         chips = [
@@ -32,7 +35,7 @@ class Tpu(Target):
         ]
         if not chips:
             return None
-        files = [*self.root.glob("dev/accel[0-9]*"), *self.root.glob("dev/vfio/[0-9]*")]
+        files = [file for pattern in self.device_files for file in self.root.glob(pattern)]
         locked = files[0] if files and not any(map(system.can_open, files)) else None
         return Hardware(f"{len(chips)} of PCI device {chips[0]}", locked=locked)
 
@@ -49,6 +52,12 @@ class Tpu(Target):
             # Off a TPU machine there is no metadata server, and libtpu would hang asking for it.
             variables["TPU_SKIP_MDS_QUERY"] = "1"
         return variables
+
+    def child_variables(self) -> dict[str, str]:
+        """Confines the child to one chip. In a pod, it would otherwise wait for the other hosts."""
+        first = os.environ.get("TPU_VISIBLE_CHIPS", "").partition(",")[0] or "0"
+        bounds = dict.fromkeys(("TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS"), "1,1,1")
+        return {**bounds, "TPU_VISIBLE_CHIPS": first}
 
     def absent_device(self, name: str) -> Absent:
         generation, _, shape = name.partition(":")

@@ -86,6 +86,9 @@ def _steps(target: Target, report: TargetReport, timeout: float) -> Iterator[dic
     ):
         yield _step("permission", False, report.reason)
         return
+    if target.is_exclusive and target.is_held_here():
+        yield _step("devices", True, "this process holds them, so a child cannot examine them")
+        return
     outcome = child.call(examine, target, report.plugin, 3 * timeout)
     yield from json.loads(outcome.answer or "[]")
     if outcome.ending:
@@ -96,9 +99,7 @@ def _remedy(target: Target, report: TargetReport, steps: list[dict[str, Any]]) -
     failed = next(step for step in steps if not step["passed"])
     if failed["step"] == "graphs on":
         return "Compile with CompileOptions(graphs=False)"
-    return (
-        ". ".join(target.diagnose(report.plugin or "", failed["detail"])) or target.install_remedy
-    )
+    return ". ".join(target.remedies(report.plugin or "", failed["detail"]))
 
 
 def examine(target: Target, plugin: str) -> list[dict[str, Any]]:

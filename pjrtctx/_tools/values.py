@@ -2,7 +2,6 @@
 
 import os
 import re
-import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,10 +13,11 @@ from pjrtctx._errors import ArgumentError
 from pjrtctx._files import as_path, read_head, reading, to_read, writing
 from pjrtctx._model import symbols
 from pjrtctx._model.model import Model
+from pjrtctx._pytree import named_values, open_node
 from pjrtctx._runtime import arguments
 from pjrtctx._spec import TensorSpec
 from pjrtctx._tree import leaves
-from pjrtctx._weights.checkpoints import npy, open_checkpoint
+from pjrtctx._weights.checkpoints import npy, open_checkpoint, safetensors
 from pjrtctx._weights.matching import typed_as
 
 
@@ -28,15 +28,26 @@ def named(arrays: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def read_arrays(
-    path: str | os.PathLike[str], specs: Sequence[TensorSpec], prefix: str = ""
+    path: str | os.PathLike[str], specs: Sequence[TensorSpec] | None = None, prefix: str = ""
 ) -> dict[str, Array]:
-    """The arrays of an npy, npz or safetensors file, by the names of the `specs` that they are for.
+    """Reads the arrays of an npy, npz or safetensors file.
 
-    Entries go by name. Failing that they go in order: those named `prefix` and a number, or all.
+    Args:
+        path: The file.
+        specs: The arrays that are wanted, such as `model.inputs`. Entries are matched by name, or
+            in order if no name matches. Without `specs`, every entry is read under its own name,
+            and a model takes the result in place of the nested value that was written.
+        prefix: When entries go in order, those named with this and a number are used, if any are.
+
+    Raises:
+        LoadError: The file cannot be read.
+        ArgumentError: It has more arrays than `specs`, and their names do not match.
     """
     with reading(file := to_read(path, "the arrays")):
         is_single = not file.is_dir() and read_head(file).startswith(npy_format.MAGIC_PREFIX)
     entries = {"": lambda: npy.describe_file(file)} if is_single else open_checkpoint(file)
+    if specs is None:
+        return {name: describe().read() for name, describe in entries.items()}
     pairs = [(spec, spec.name) for spec in specs if spec.name in entries]
     if not pairs:
         numbered = [name for name in entries if re.fullmatch(rf"{re.escape(prefix)}\d+", name)]
@@ -48,16 +59,24 @@ def read_arrays(
     return {spec.name: typed_as(entries[name](), spec).read() for spec, name in pairs}
 
 
-def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
-    """An npz file that keeps bfloat16 and its kin, for `np.load` after `import ml_dtypes`."""
-    with writing(as_path(path, "the output")) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, value in named(arrays).items():
-            array = arguments.host_array(value, name)
-            dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype.name
-            header = {"descr": dtype, "fortran_order": False, "shape": array.shape}
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy_format.write_array_header_1_0(member, header)
-                member.write(array.reshape(-1).view(np.uint8).data)
+def write_arrays(path: str | os.PathLike[str], arrays: Any) -> None:
+    """Writes arrays in the format that the file's extension names.
+
+    Args:
+        path: A name that ends in `.safetensors`, or in `.npy` for one array. Any other gets an npz
+            file. NumPy reads bfloat16 and its kin from those after `import ml_dtypes`.
+        arrays: Arrays or Buffers in any nested value, such as a dict, an optimiser's state or a
+            module. Each is named by its dotted key path.
+
+    Raises:
+        ArgumentError: The format cannot hold these arrays, or the file cannot be written.
+    """
+    destination, values = as_path(path, "the output"), named_values(arrays)
+    if (suffix := destination.suffix.lower()) != ".npy" and open_node(arrays) is None:
+        raise ArgumentError(f"arrays must come in a dict by name, not a {type(arrays).__name__}")
+    write = {".safetensors": safetensors.write, ".npy": npy.write}.get(suffix, npy.write_archive)
+    with writing(destination) as file:
+        write(file, {name: arguments.host_array(value, name) for name, value in values.items()})
 
 
 def from_literal(value: Any, spec: TensorSpec) -> Array:

@@ -67,7 +67,13 @@ def _by_name(parameter: Parameter, checkpoint: Checkpoint) -> Wanted:
     """Names may start with the argument's own, and must if it is one array."""
     qualified = [(dotted(parameter.name, *path), leaf) for path, leaf in leaves(parameter.tree)]
     plain = [(dotted(*path) or parameter.name, leaf) for path, leaf in leaves(parameter.tree)]
-    return max(plain, qualified, key=lambda wanted: sum(name in checkpoint for name, _ in wanted))
+    choices = ([(_stored(n, checkpoint), leaf) for n, leaf in each] for each in (plain, qualified))
+    return max(choices, key=lambda wanted: sum(name in checkpoint for name, _ in wanted))
+
+
+def _stored(name: str, checkpoint: Checkpoint) -> str:
+    """JAX's key path for a Flax variable ends in `.value`, and Flax's own name for it does not."""
+    return f"{name}.value" if name not in checkpoint and f"{name}.value" in checkpoint else name
 
 
 def _refuse_ambiguity(

@@ -66,8 +66,14 @@ class ConstantAnalysis:
     """
 
     def __init__(
-        self, main: Operation, weights: Iterable[Value], in_place: Collection[Value]
+        self,
+        main: Operation,
+        weights: Iterable[Value],
+        in_place: Collection[Value],
+        *,
+        stops_at_widening: bool,
     ) -> None:
+        """`stops_at_widening` leaves conversions from 8-bit and 4-bit types in the program."""
         self._in_place = in_place
         ranked = sorted(weights, key=nbytes, reverse=True)
         self._rank = {weight: rank for rank, weight in enumerate(ranked)}
@@ -77,7 +83,8 @@ class ConstantAnalysis:
         self._growth: dict[Value, float] = {}
         for op in operations_in_order(main):
             operands = list(op.operands)
-            if all(each in self.sources for each in operands) and _is_movable(op):
+            stays = stops_at_widening and _widens_narrow_type(op)
+            if not stays and all(each in self.sources for each in operands) and _is_movable(op):
                 self.sources.update(dict.fromkeys(op.results, self._merged(operands)))
                 self.order.append(op)
                 continue
@@ -169,6 +176,12 @@ def drop_unused(main: Operation) -> None:
         results = list(op.results)
         if results and not any(map(mlir.is_used, results)) and _is_movable(op):
             op.erase()
+
+
+def _widens_narrow_type(op: Operation) -> bool:
+    if op.name != "stablehlo.convert":
+        return False
+    return 1 < getattr(op.operands[0].type.element_type, "width", 0) <= 8
 
 
 def _is_movable(op: Operation) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from pjrtctx._compiler.ir import mlir
-from pjrtctx._compiler.ir.mlir import Module, Value, elementwise, ir
+from pjrtctx._compiler.ir.mlir import Module, Value, elementwise, ir, stablehlo
 from pjrtctx._compiler.legalize import replica_groups
 
 
@@ -43,8 +43,21 @@ def _log2(x: Value) -> Value:
 
 def _like(x: Value, number: float) -> Value:
     element = x.type.element_type
-    real = ir.RankedTensorType.get(x.type.shape, getattr(element, "element_type", element))
-    return mlir.convert(mlir.constant(f"{number:.17e}", real), x.type)
+    real = ir.RankedTensorType.get([], getattr(element, "element_type", element))
+    scalar = mlir.convert(
+        mlir.constant(f"{number:.17e}", real), ir.RankedTensorType.get([], element)
+    )
+    axes = {"broadcast_dimensions": ir.DenseI64ArrayAttr.get([])}
+    if x.type.has_static_shape:
+        return mlir.create("stablehlo.broadcast_in_dim", [scalar], [x.type], **axes).result
+    operands = [scalar, _shape_of(x)]
+    return mlir.create("stablehlo.dynamic_broadcast_in_dim", operands, [x.type], **axes).result
+
+
+def _shape_of(x: Value) -> Value:
+    one = ir.Type.parse("tensor<1xi32>")
+    sizes = [stablehlo.get_dimension_size(x, axis) for axis in range(x.type.rank)]
+    return stablehlo.concatenate([stablehlo.reshape(one, size) for size in sizes], 0)
 
 
 # With the type that each is computed in.

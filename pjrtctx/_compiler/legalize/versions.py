@@ -2,6 +2,8 @@
 
 from pjrtctx._compiler.ir.mlir import Module, stablehlo, xla
 
+OLDEST_READER = "1.17.0"  # the StableHLO of jaxlib 0.10.2, the oldest that pjrtctx supports
+
 
 def version_for(plugin_version: str | None) -> str:
     # A plugin that names no version is promised, by upstream, programs twelve weeks old.

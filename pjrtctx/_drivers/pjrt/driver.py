@@ -86,7 +86,10 @@ class PjrtDriver(Driver):
         return profiling(self._extensions.get("profiler", 0))
 
     def register_kernel(self, name: str, handler: int, platform: str) -> None:
-        self.register_ffi(name, forwarding_handler(handler), platform)
+        # The CPU's plugin is older than jaxlib, and needs a handler that reports an older version.
+        # A GPU's plugin is shared with JAX, which fails if a name already has another address.
+        is_older = platform == "Host"
+        self.register_ffi(name, forwarding_handler(handler) if is_older else handler, platform)
 
     def register_ffi(self, name: str, handler: int, platform: str) -> None:
         extension = ffi.cast("FFI_Extension *", self._extensions.get("ffi", 0))

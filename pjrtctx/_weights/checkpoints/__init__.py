@@ -1,5 +1,6 @@
 """Where weights come from. A tensor is described first, and read only if it is used."""
 
+import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from pjrtctx._errors import LoadError
 from pjrtctx._files import foreign, read_head, reading, to_read
+from pjrtctx._pytree import named_values, open_node
 from pjrtctx._tree import dotted, leaves
 from pjrtctx._weights.checkpoints import npy, safetensors
 from pjrtctx._weights.tensor import Checkpoint, in_memory
@@ -17,12 +19,14 @@ MAX_TENSORS = 1_000_000
 def open_checkpoint(source: Any) -> Checkpoint:
     if isinstance(source, list | tuple):
         source = {f"arr_{index}": value for index, (_, value) in enumerate(leaves(source))}
-    if isinstance(source, Mapping):
-        named = [(dotted(*path), value) for path, value in leaves(source)]
-        checkpoint = {name: partial(in_memory, name, value) for name, value in named}
-        if len(checkpoint) != len(named):
+    if not isinstance(source, str | os.PathLike) and open_node(source):
+        # A namedtuple's fields go by their numbers too, which is how jax.export lists them.
+        numbered = list(leaves(source)) if isinstance(source, Mapping) else []
+        named = {dotted(*path): value for path, value in numbered}
+        if len(named) != len(numbered):
             raise LoadError("two of the weights have the same dotted name")
-        return checkpoint
+        named |= named_values(source)
+        return {name: partial(in_memory, name, value) for name, value in named.items()}
     with reading(to_read(source, "weights that are not a dict or a list")) as path:
         opened = _open_path(path)
         if len(opened) > MAX_TENSORS:

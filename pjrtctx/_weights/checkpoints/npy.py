@@ -3,7 +3,7 @@
 import io
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from pjrtctx._dtypes import Array
-from pjrtctx._errors import LoadError
+from pjrtctx._errors import ArgumentError, LoadError
 from pjrtctx._files import HEAD_BYTES, foreign, read_head, reading, reopener, version_of
 from pjrtctx._weights.tensor import Checkpoint, Tensor, fill
 
@@ -54,6 +54,25 @@ def open_archive(path: Path) -> Checkpoint:
         )
         for member in archive.infolist()
     }
+
+
+def write(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
+    """Unlike `np.save`, this keeps the names of bfloat16 and its kin."""
+    if len(arrays) != 1:
+        raise ArgumentError(f"an npy file holds one array, not {len(arrays)}; name an npz file")
+    (array,) = arrays.values()
+    dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype.name
+    npy.write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": array.shape})
+    file.write(array.reshape(-1).view(np.uint8).data)
+
+
+def write_archive(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
+    import zipfile
+
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                write(member, {name: array})
 
 
 class _OpenOnlyToRead:

@@ -2,13 +2,15 @@
 
 import json
 import re
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from pjrtctx._errors import LoadError
+from pjrtctx._dtypes import Array
+from pjrtctx._errors import ArgumentError, LoadError
 from pjrtctx._files import foreign, inside, read_head, read_json, reading
 from pjrtctx._weights.tensor import Checkpoint, Tensor, in_file
 
@@ -76,6 +78,15 @@ def open_file(path: Path) -> Checkpoint:
         start = file.tell()
     header.pop("__metadata__", None)
     return {name: partial(_describe, path, start, name, entry) for name, entry in header.items()}
+
+
+def write(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
+    from safetensors.numpy import save
+
+    for name, array in arrays.items():
+        if array.dtype.name not in _DTYPES.values() or name == "__metadata__":
+            raise ArgumentError(f"safetensors cannot hold the {array.dtype} array {name!r}; use npz")
+    file.write(save({name: np.asarray(array, order="C") for name, array in arrays.items()}))
 
 
 def _describe(path: Path, start: int, name: str, entry: dict[str, Any]) -> Tensor:
