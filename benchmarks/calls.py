@@ -93,6 +93,22 @@ def bound_weights(platform: pjrtctx.Platform) -> None:
         report(f"{count} bound weights, {steps} Python steps", race(peers, CALLS // 5))
 
 
+def many_leaves(platform: pjrtctx.Platform) -> None:
+    x, peers = np.ones(8, np.float32), {}
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+    shapes = {
+        "nested": lambda leaf: (leaf, [{"keys": leaf, "values": leaf} for _ in range(24)]),
+        "flat": lambda leaf: (leaf,) * 49,
+    }
+    for name, shape, leaf in (*((n, n, x) for n in shapes), ("symbolic", "nested", symbolic)):
+        model = load(platform, lambda *args: sum(jax.tree.leaves(args)), *shapes[shape](leaf))
+        args = shapes[shape](platform.put(x))
+        peers[name] = lambda model=model, args=args: model(*args).wait()
+    times = race(peers, CALLS // 5)
+    for name in ("nested", "symbolic"):
+        report("a call with 49 arrays", {name: times[name], "flat": times["flat"]})
+
+
 def python_steps(function: Callable[[], object]) -> int:
     """The calls, lines and returns that the interpreter goes through."""
     events = []
@@ -117,3 +133,4 @@ if __name__ == "__main__":
         print(f"{selected!r}, jax {jax.__version__} on {jax.devices()[0].device_kind}")
         tiny_calls(selected)
         bound_weights(selected)
+        many_leaves(selected)

@@ -1,19 +1,20 @@
 """One runtime with one model, in a process of its own. models.py starts these.
 
-For each line that it reads, it times some calls. Last it prints its peak memory.
+It times some calls for each line that it reads, and prints its peak memory at the end.
 """
 
+import os
 import re
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from os import cpu_count
 from pathlib import Path
 
 import numpy as np
 
-CALLS = 5
+SECONDS = 0.1  # of calls in each turn
+THREADS = len(os.sched_getaffinity(0))
 POSITION = 20  # of the token that GPT-2 decodes
 
 Call = Callable[[], object]
@@ -65,22 +66,33 @@ def stepping(function: Callable, args: list) -> Call:
     return call
 
 
-def ours(workload: str, folder: Path, weights: Path, plugins: dict, optimize: bool) -> Call:
+def ours(workload: str, folder: Path, weights: Path, plugins: dict, optimize: bool = True) -> Call:
     import pjrtctx
 
     platform = pjrtctx.Context(plugins=plugins, cache=False).platform_by_preferences(plugins)
-    shared = weights
-    if workload == "gpt2":  # as in its example
-        shared = {n: w for n, w in platform.load_weights(weights).items() if ".attn.bias" not in n}
     options = pjrtctx.CompileOptions(optimize=optimize)
-    model = platform.load(folder / workload, weights=shared, options=options)
-    return stepping(model, platform.put(arguments(workload)))
+    model = platform.load(folder / "export", weights=weights, options=options)
+    if workload == "gpt2":  # whose cache stays on the device
+        return stepping(model, platform.put(arguments(workload)))
+    return stepping(model.run, arguments(workload))
+
+
+def ours_symbolic(workload: str, folder: Path, weights: Path) -> Call:
+    return ours(workload, folder / "symbolic", weights, {})
+
+
+def ours_from_onnx(workload: str, folder: Path, weights: Path) -> Call:
+    import pjrtctx
+
+    model = pjrtctx.Context(cache=False).auto_platform().load(folder / "model.onnx")
+    inputs = dict(np.load(folder / "inputs.npz"))
+    return lambda: model.run(**inputs)
 
 
 def with_jax(workload: str, folder: Path, weights: Path) -> Call:
     import jax
 
-    exported = jax.export.deserialize(bytearray((folder / workload).read_bytes()))
+    exported = jax.export.deserialize(bytearray((folder / "export").read_bytes()))
     function = jax.jit(exported.call, donate_argnums=[3] * (workload == "gpt2"))
     on_device = read_tensors(weights, lambda array: jax.device_put(array).block_until_ready())
     return stepping(function, [on_device, *jax.device_put(arguments(workload))])
@@ -89,24 +101,38 @@ def with_jax(workload: str, folder: Path, weights: Path) -> Call:
 def with_onnx_runtime(workload: str, folder: Path, weights: Path) -> Call:
     import onnxruntime
 
-    session, inputs = (
-        onnxruntime.InferenceSession(folder / f"{workload}.onnx"),
-        onnx_inputs(workload),
-    )
-    return lambda: session.run(None, inputs)[0]
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, THREADS
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options)
+    inputs = dict(np.load(folder / "inputs.npz"))
+    return lambda: session.run(None, inputs)
+
+
+def with_openvino(workload: str, folder: Path, weights: Path) -> Call:
+    """OpenVINO is told the shapes, which is its fastest way."""
+    import openvino
+
+    core, inputs = openvino.Core(), dict(np.load(folder / "inputs.npz"))
+    model = core.read_model(folder / "model.onnx")
+    model.reshape({name: list(array.shape) for name, array in inputs.items()})
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda: request.infer(inputs)
 
 
 def reading_once(workload: str, folder: Path, weights: Path) -> Call:
-    pool, arrays = ThreadPoolExecutor(cpu_count()), read_tensors(weights).values()
+    pool, arrays = ThreadPoolExecutor(THREADS), read_tensors(weights).values()
     pieces = [piece for a in arrays for piece in np.array_split(a.ravel(), 1 + a.size // 2**22)]
     return lambda: list(pool.map(np.max, (piece.view(np.int32) for piece in pieces)))
 
 
 CONTENDERS = {
-    "pjrtctx": lambda *args: ours(*args, plugins={}, optimize=True),
+    "pjrtctx": lambda *args: ours(*args, plugins={}),
+    "pjrtctx from ONNX": ours_from_onnx,
+    "pjrtctx, symbolic": ours_symbolic,
     "JAX": with_jax,
     "ONNX Runtime": with_onnx_runtime,
-    "jaxlib driver": lambda *args: ours(*args, plugins={"cpu": "jaxlib"}, optimize=True),
+    "OpenVINO": with_openvino,
     "passes off": lambda *args: ours(*args, plugins={}, optimize=False),
     "reading the weights": reading_once,
 }
@@ -116,8 +142,9 @@ if __name__ == "__main__":
     call = CONTENDERS[contender](workload, *map(Path, paths))
     for _ in sys.stdin:
         call()
-        start = time.perf_counter()
-        for _ in range(CALLS):
+        start, calls = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < SECONDS or calls < 2:
             call()
-        print((time.perf_counter() - start) / CALLS, flush=True)
+            calls += 1
+        print(elapsed / calls, flush=True)
     print(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

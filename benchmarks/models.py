@@ -1,94 +1,137 @@
-"""Real models at batch 1, on the selected platform, beside JAX and ONNX Runtime.
+"""Real models at batch 1, on the selected platform, beside JAX, ONNX Runtime and OpenVINO.
 
-Usage: models.py [CHART.svg]
+Usage: models.py [--download | WORKLOAD...]
 """
 
 import runpy
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import contenders
+import numpy as np
 import onnx_models
+import zoo
 from huggingface_hub import hf_hub_download
 from timing import EXAMPLES, report
 
 ROUNDS = 15
 SETTLE_SECONDS = 0.1  # for the threads that the last contender left spinning
-TITLES = {
-    "minilm16": "MiniLM, 16 tokens",
-    "minilm128": "MiniLM, 128 tokens",
-    "resnet": "ResNet-18",
-    "gpt2": "GPT-2, one token",
+PEERS = ["ONNX Runtime", *["OpenVINO"] * bool(find_spec("openvino"))]
+
+# Each JAX export's example, and the contenders that only it has.
+EXPORTS = {
+    "minilm16": ("minilm", ["pjrtctx, symbolic", "pjrtctx from ONNX"]),
+    "minilm128": ("minilm", ["pjrtctx, symbolic", "pjrtctx from ONNX"]),
+    "resnet": ("resnet", ["pjrtctx from ONNX"]),
+    "gpt2": ("gpt2", ["reading the weights"]),
 }
 
 
-def export(workload: str, folder: Path) -> Path:
-    """Writes the export and its ONNX twin, and returns the weights' file."""
-    example = runpy.run_path(
-        str(EXAMPLES / workload.replace("16", "").replace("128", "") / "export.py")
-    )
-    weights = Path(hf_hub_download(example["REPOSITORY"], "model.safetensors"))
-    path, twin = folder / workload, folder / f"{workload}.onnx"
+def image(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).random(shape, np.float32)
+
+
+VOICE = {"input": image(1, 576), "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
+# How to get each ONNX file, and its inputs.
+FILES = {
+    "minilm-int8-16": (lambda: zoo.minilm("model_quantized"), zoo.tokens(1, 16)),
+    "minilm-int8-128": (lambda: zoo.minilm("model_quantized"), zoo.tokens(1, 128)),
+    "ocr-detection": (lambda: zoo.ocr("detection"), {"x": image(1, 3, 640, 640)}),
+    "ocr-recognition": (lambda: zoo.ocr("recognition"), {"x": image(1, 3, 48, 320)}),
+    "ocr-direction": (lambda: zoo.ocr("direction"), {"x": image(1, 3, 48, 192)}),
+    "voice": (zoo.voice_detector, VOICE),
+    "detector": (zoo.detector, {"images": image(1, 3, 640, 640)}),
+}
+
+
+def example(workload: str) -> tuple[dict, Path]:
+    """Returns the names in the workload's export script, and its weights' file."""
+    script = runpy.run_path(str(EXAMPLES / EXPORTS[workload][0] / "export.py"))
+    return script, Path(hf_hub_download(script["REPOSITORY"], "model.safetensors"))
+
+
+def write_export(workload: str, folder: Path) -> Path:
+    """Writes the export, its ONNX twin and that twin's inputs, and returns the weights' file."""
+    (script, weights), inputs = example(workload), contenders.onnx_inputs(workload)
+    np.savez(folder / "inputs.npz", **inputs)
     if workload.startswith("minilm"):
-        example["export"](path, batch=1, tokens=int(workload.removeprefix("minilm")))
-        twin.write_bytes(
-            Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes()
-        )
+        script["export"](folder / "export", batch=1, tokens=int(workload.removeprefix("minilm")))
+        (folder / "symbolic").mkdir()
+        script["export"](folder / "symbolic/export")
+        shutil.copy(zoo.minilm(), folder / "model.onnx")
         return weights
-    example["export"](folder / "exported" / workload if workload == "gpt2" else path)
+    script["export"](folder / ("both" if workload == "gpt2" else "export"))
     if workload == "gpt2":
-        (folder / "exported/gpt2/decode").rename(path)
+        (folder / "both/decode").rename(folder / "export")
     graph = getattr(onnx_models, workload)
-    twin.write_bytes(graph(contenders.read_tensors(weights), contenders.onnx_inputs(workload)))
+    (folder / "model.onnx").write_bytes(graph(contenders.read_tensors(weights), inputs))
     return weights
 
 
 def measure(workload: str, folder: Path) -> tuple[dict[str, float], dict[str, float]]:
-    """Each contender's seconds per call, and its peak MiB."""
-    weights, processes = export(workload, folder), {}
-    for name in contenders.CONTENDERS:
-        if workload == "gpt2" or name != "reading the weights":
-            command = [sys.executable, contenders.__file__, name, workload, folder, weights]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            processes[name] = subprocess.Popen(command, **pipes, text=True)
-    times = {name: [] for name in processes}
+    """Returns each contender's seconds per call, and its peak MiB."""
+    if workload in EXPORTS:
+        weights = write_export(workload, folder)
+        names = ["pjrtctx", *PEERS, "JAX", "passes off", *EXPORTS[workload][1]]
+    else:
+        weights, names, (get, inputs) = folder, ["pjrtctx from ONNX", *PEERS], FILES[workload]
+        model = get()
+        (folder / "model.onnx").write_bytes(model if type(model) is bytes else model.read_bytes())
+        np.savez(folder / "inputs.npz", **inputs)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    processes = {
+        name: subprocess.Popen(
+            [sys.executable, contenders.__file__, name, workload, folder, weights], **pipes
+        )
+        for name in names
+    }
+    times = {name: [] for name in names}
     for _ in range(ROUNDS + 1):
-        for name, process in processes.items():
+        for name, process in list(processes.items()):
             time.sleep(SETTLE_SECONDS)
-            print(file=process.stdin, flush=True)
-            times[name].append(float(process.stdout.readline()))
+            with suppress(BrokenPipeError):
+                print(file=process.stdin, flush=True)
+            if answer := process.stdout.readline():
+                times[name].append(float(answer))
+            elif name in PEERS:
+                print(f"{workload}: {name} cannot run it")
+                del processes[name], times[name]
+            else:
+                sys.exit(f"{workload}: {name} failed")
     peaks = {name: int(process.communicate()[0]) / 1024 for name, process in processes.items()}
     return {name: statistics.median(each[1:]) for name, each in times.items()}, peaks
 
 
-def chart(results: dict[str, dict[str, float]], path: str) -> None:
-    import matplotlib.pyplot as plt
+def download() -> None:
+    for workload in EXPORTS:
+        example(workload)
+    for get in (zoo.minilm, *(get for get, _ in FILES.values())):
+        get()
 
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, panels = plt.subplots(1, len(results), figsize=(10, 2.2), sharey=True, layout="tight")
-    for panel, (title, times) in zip(panels, results.items(), strict=True):
-        names = list(times)[:5]
-        colours = ["tab:blue" if name == "pjrtctx" else "silver" for name in names]
-        bars = panel.barh(names, [times[name] * 1e3 for name in names], color=colours)
-        panel.bar_label(bars, fmt="%.1f", padding=2)
-        panel.set(title=title, xlabel="ms (less is better)", xticks=[], xmargin=0.3, frame_on=False)
-    panels[0].invert_yaxis()
-    figure.savefig(path, metadata={"Date": None})
+
+def main(workloads: list[str]) -> None:
+    ratios = {"the faster peer's": [], "JAX's": []}
+    for workload in workloads:
+        with tempfile.TemporaryDirectory() as scratch:
+            times, peaks = measure(workload, Path(scratch))
+        report(workload, times)
+        print("  peak MiB:", ", ".join(f"{name} {peak:.0f}" for name, peak in peaks.items()))
+        ours = next(iter(times.values()))
+        ratios["the faster peer's"].append(ours / min(times[n] for n in PEERS if n in times))
+        if "JAX" in times:
+            ratios["JAX's"].append(ours / times["JAX"])
+    for peer, each in ratios.items():
+        if each:
+            mean = statistics.geometric_mean(each)
+            print(f"of {peer} time: geometric mean {mean:.2f}, worst {max(each):.2f}")
 
 
 if __name__ == "__main__":
-    results = {}
-    for workload, title in TITLES.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            results[title], peaks = measure(workload, Path(scratch))
-        report(title, results[title])
-        print("  peak MiB:", ", ".join(f"{name} {peak:.0f}" for name, peak in peaks.items()))
-    ratios = [times["pjrtctx"] / times["JAX"] for times in results.values()]
-    mean = statistics.geometric_mean(ratios)
-    print(f"of JAX's time: geometric mean {mean:.2f}, worst {max(ratios):.2f}")
-    for path in sys.argv[1:]:
-        chart(results, path)
+    download() if sys.argv[1:] == ["--download"] else main(sys.argv[1:] or [*EXPORTS, *FILES])

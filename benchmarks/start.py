@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import zoo
 from huggingface_hub import hf_hub_download
 from timing import EXAMPLES, python, race, report
 
@@ -51,6 +52,25 @@ np.asarray(jax.jit(model.call)(weights, *np.ones((2, 1, 16), np.int32)))
 """
 
 
+OURS_FROM_ONNX = """
+import sys, numpy as np, pjrtctx
+model = pjrtctx.Context(cache=sys.argv[2]).auto_platform().load(sys.argv[1])
+model.run(*np.ones((3, 1, 16), np.int64))
+"""
+
+ONNX_RUNTIME = """
+import sys, numpy as np, onnxruntime
+session = onnxruntime.InferenceSession(sys.argv[1])
+session.run(None, {each.name: np.ones((1, 16), np.int64) for each in session.get_inputs()})
+"""
+
+
+def first_result_from_onnx(folder: Path) -> None:
+    programs = {"pjrtctx": OURS_FROM_ONNX, "ONNX Runtime": ONNX_RUNTIME}
+    starts = {n: partial(python, code, zoo.minilm(), folder) for n, code in programs.items()}
+    report("the same from ONNX, warm", race(starts, 1, rounds=7))
+
+
 def first_result(folder: Path) -> None:
     minilm = runpy.run_path(str(EXAMPLES / "minilm/export.py"))
     minilm["export"](folder / "minilm", batch=1, tokens=16)
@@ -76,3 +96,4 @@ if __name__ == "__main__":
     report("deciding among the targets", self_timed({"pjrtctx": DECIDE}))
     with tempfile.TemporaryDirectory() as scratch:
         first_result(Path(scratch))
+        first_result_from_onnx(Path(scratch, "onnx"))

@@ -1,11 +1,15 @@
 """How the time to load weights grows with their number, and how much memory it takes."""
 
+import runpy
 import tempfile
 from pathlib import Path
 
+import jax
+import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
-from timing import python, race, report
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file, save_file
+from timing import EXAMPLES, python, race, report
 
 import pjrtctx
 from pjrtctx import export
@@ -47,7 +51,36 @@ def peak(folder: Path) -> None:
             print(f"peak for 400 MiB in {count} matrices, {file.suffix}: {warm / 400 / 2**20:.2f}")
 
 
+def shared_scalar(folder: Path) -> None:
+    def layers(ws: dict[str, jax.Array], x: jax.Array) -> jax.Array:
+        return sum(x @ (ws[f"w{n}"] * ws["s"]) for n in range(100))
+
+    weights = {f"w{n}": np.ones((1024, 1024), np.float32) for n in range(100)}
+    weights["s"], files = np.array(2, np.float32), (folder / "model", folder / "w.safetensors")
+    export.save(layers, files[0], weights, np.ones((2, 1024), np.float32))
+    save_file(weights, files[1])
+    _, warm = (int(python(PEAK, *files, folder / "cache")) for _ in range(2))
+    print(f"peak for 400 MiB in matrices that share a scalar: {warm / 400 / 2**20:.2f}")
+
+
+def eight_shapes(folder: Path) -> None:
+    minilm = runpy.run_path(str(EXAMPLES / "minilm/export.py"))
+    stored = load_file(hf_hub_download(minilm["REPOSITORY"], "model.safetensors"))
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, n", constraints=["n <= 512"]), np.int32)
+    for dtype in (np.float32, ml_dtypes.bfloat16):
+        weights = {name: w.astype(dtype) for name, w in stored.items() if w.dtype == np.float32}
+        export.save(minilm["embed"], folder / "minilm", weights, ids, ids)
+        save_file(weights, file := folder / f"{dtype.__name__}.safetensors")
+        with pjrtctx.Context(cache=False) as context:
+            model = context.auto_platform().load(folder / "minilm", weights=file)
+            model.specialize(b=[1, 4], n=[1, 16, 50, 128])
+            share = context.memory_usage() / file.stat().st_size
+        print(f"MiniLM's {dtype.__name__} weights after eight shapes: {share:.2f} of their file")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         growth(Path(scratch))
         peak(Path(scratch))
+        shared_scalar(Path(scratch))
+        eight_shapes(Path(scratch))

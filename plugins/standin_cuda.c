@@ -5,14 +5,17 @@
    and an asynchronous copy happens only when something waits for its stream. It runs no device
    code; the one kernel that it imitates is the sum of two float32 vectors.
 
-   STANDIN_CUDA_CARDS lists the cards as "name,major,minor,GiB;…". The default is one H100. */
+   STANDIN_CUDA_CARDS lists the cards as "name,major,minor,GiB;…". The default is one H100.
+   STANDIN_CUDA_SKIPS_KERNELS makes other kernels succeed without computing anything.
+   STANDIN_CUDA_BUSY makes the cards behave as if another process held them exclusively. */
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_SUPPORTED = 801, VERSION = 13050, MAX_CARDS = 8 };
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, DEVICE_UNAVAILABLE = 46, INVALID_CONTEXT = 201 };
+enum { NOT_SUPPORTED = 801, VERSION = 13050, MAX_CARDS = 8 };
 
 /* Cards */
 
@@ -45,15 +48,25 @@ GIVES(cuDriverGetVersion, (int *version), *version = VERSION)
 GIVES(cudaRuntimeGetVersion, (int *version), *version = VERSION)
 GIVES(cudaDriverGetVersion, (int *version), *version = VERSION)
 GIVES(nvmlSystemGetDriverVersion, (char *version, unsigned size), snprintf(version, size, "590.1.1"))
-GIVES(cuGetErrorName, (int error, const char **name), *name = "STANDIN_ERROR")
+GIVES(cuGetErrorName, (int error, const char **name), 
+      *name = error == DEVICE_UNAVAILABLE ? "CUDA_ERROR_DEVICE_UNAVAILABLE" : "STANDIN_ERROR")
 GIVES(cuGetErrorString, (int error, const char **text), *text = "the stand-in driver refused")
-GIVES(cuDevicePrimaryCtxRetain, (void **context, int card), *context = (void *)(intptr_t)(card + 1))
 GIVES(cuDevicePrimaryCtxGetState, (int card, unsigned *flags, int *active), *flags = *active = 0)
 GIVES(cuCtxGetCurrent, (void **context), *context = current)
 GIVES(cuCtxSetCurrent, (void *context), current = context)
 GIVES(cuCtxGetDevice, (int *card), *card = current_card())
 GIVES(cuCtxGetStreamPriorityRange, (int *least, int *greatest), *least = *greatest = 0)
 GIVES(cuDeviceCanAccessPeer, (int *can, int card, int peer), *can = 0)
+
+int cuDevicePrimaryCtxRetain(void **context, int card) {
+  *context = (void *)(intptr_t)(card + 1);
+  return getenv("STANDIN_CUDA_BUSY") ? DEVICE_UNAVAILABLE : OK;
+}
+
+static _Thread_local void *pushed_over;
+
+GIVES(cuCtxPushCurrent_v2, (void *context), pushed_over = current, current = context)
+GIVES(cuCtxPopCurrent_v2, (void **context), *context = current, current = pushed_over)
 
 int cuDeviceGetAttribute(int *value, int attribute, int card) {
   static const int h100[160] = {
@@ -85,6 +98,7 @@ int cuMemAlloc_v2(uint64_t *address, size_t size) {
 size_t standin_pinned_allocations; /* read by tests */
 
 int cuMemHostAlloc(void **memory, size_t size, unsigned flags) {
+  if (!current) return INVALID_CONTEXT;
   __atomic_add_fetch(&standin_pinned_allocations, 1, __ATOMIC_RELAXED);
   return posix_memalign(memory, 4096, size) ? OUT_OF_MEMORY : OK;
 }
@@ -95,6 +109,16 @@ int cuMemAddressReserve(uint64_t *address, size_t size) { return cuMemAlloc_v2(a
 GIVES(cuMemAddressFree, (uint64_t address), free(host(address)))
 GIVES(cuMemFree_v2, (uint64_t address), free(host(address)))
 GIVES(cuMemFreeHost, (void *memory), free(memory))
+
+enum { POINTER_CONTEXT = 1, POINTER_MEMORY_TYPE = 2, POINTER_DEVICE_ORDINAL = 9 };
+
+int cuPointerGetAttribute(void *value, int attribute, uint64_t address) {
+  if (attribute == POINTER_CONTEXT) *(intptr_t *)value = current_card() + 1;
+  else if (attribute == POINTER_MEMORY_TYPE) *(int *)value = address & ON_DEVICE ? 2 : 1;
+  else if (attribute == POINTER_DEVICE_ORDINAL) *(int *)value = current_card();
+  else return INVALID_VALUE;
+  return OK;
+}
 
 /* Streams */
 
@@ -132,23 +156,43 @@ GIVES(cuMemcpyDtoDAsync_v2, (uint64_t to, uint64_t from, size_t n, Stream *s), i
 GIVES(cuMemcpyHtoD_v2, (uint64_t to, void *from, size_t size), memcpy(host(to), from, size))
 GIVES(cuMemcpyDtoH_v2, (void *to, uint64_t from, size_t size), memcpy(to, host(from), size))
 
+int cuMemsetD8Async(uint64_t to, unsigned char value, size_t count, Stream *stream) {
+  cuStreamSynchronize(stream);
+  memset(host(to), value, count);
+  return OK;
+}
+
+int cuMemsetD32Async(uint64_t to, uint32_t value, size_t count, Stream *stream) {
+  cuStreamSynchronize(stream);
+  for (uint32_t *words = host(to); count--;) words[count] = value;
+  return OK;
+}
+
 /* XLA waits through events and host functions, so these count as waits. */
 GIVES(cuEventCreate, (void **event, unsigned flags), *event = malloc(1))
 GIVES(cuEventDestroy_v2, (void *event), free(event))
+GIVES(cuEventElapsedTime, (float *milliseconds), *milliseconds = 1)
+GIVES(cuEventElapsedTime_v2, (float *milliseconds), *milliseconds = 1)
 GIVES(cuEventRecord, (void *event, Stream *stream), cuStreamSynchronize(stream))
 GIVES(cuLaunchHostFunc, (Stream *stream, void (*function)(void *), void *data), cuStreamSynchronize(stream), function(data))
 
 /* Kernels. A function's handle is its name. */
 
 GIVES(cuModuleLoadData, (void **module, const void *image), *module = malloc(1))
+GIVES(cuModuleLoadFatBinary, (void **module, const void *image), *module = malloc(1))
 GIVES(cuModuleUnload, (void *module), free(module))
 GIVES(cuModuleGetFunction, (char **function, void *module, const char *name), *function = strdup(name))
 GIVES(cuModuleGetGlobal_v2, (uint64_t *address, size_t *size), cuMemAlloc_v2(address, *size = 4096))
 GIVES(cuFuncGetAttribute, (int *value, int attribute, void *function), *value = 0)
 
+size_t standin_launches; /* read by tests */
+
 typedef struct { unsigned blocks[3], threads[3], shared_bytes; Stream *stream; } Launch;
 
 int cuLaunchKernelEx(const Launch *launch, const char *name, uint64_t **arguments, void **extra) {
+  __atomic_add_fetch(&standin_launches, 1, __ATOMIC_RELAXED);
+  int is_known_answer = strcmp(name, "wrapped_add") == 0 && launch->blocks[0] * launch->threads[0] == 4;
+  if (getenv("STANDIN_CUDA_SKIPS_KERNELS") && !is_known_answer) return OK;
   if (strcmp(name, "wrapped_add") != 0) return NOT_SUPPORTED;
   cuStreamSynchronize(launch->stream);
   float *a = host(*arguments[0]), *b = host(*arguments[1]), *sum = host(*arguments[2]);
@@ -171,6 +215,8 @@ DOES_NOTHING(cuDevicePrimaryCtxRelease_v2)
 DOES_NOTHING(cuDevicePrimaryCtxSetFlags_v2)
 DOES_NOTHING(cuEventQuery)
 DOES_NOTHING(cuEventSynchronize)
+DOES_NOTHING(cuFuncSetAttribute)
+DOES_NOTHING(cuFuncSetCacheConfig)
 DOES_NOTHING(cuMemMap)
 DOES_NOTHING(cuMemRelease)
 DOES_NOTHING(cuMemSetAccess)
@@ -179,6 +225,7 @@ DOES_NOTHING(cuPointerGetAttributes)
 DOES_NOTHING(cuStreamDestroy_v2)
 DOES_NOTHING(cuStreamQuery)
 DOES_NOTHING(cuStreamWaitEvent)
+DOES_NOTHING(cuTensorMapEncodeTiled)
 DOES_NOTHING(cudaGetDeviceCount)
 DOES_NOTHING(cudaPeekAtLastError)
 DOES_NOTHING(nvmlDeviceGetCurrPcieLinkGeneration)

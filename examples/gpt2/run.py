@@ -15,8 +15,8 @@ CONTEXT = 128
 
 
 def load(platform: Platform, folder: Path) -> tuple[Model, Model]:
-    weights = platform.load_weights(hf_hub_download(REPOSITORY, "model.safetensors"))
-    weights = {n: w for n, w in weights.items() if not n.endswith(".attn.bias")}  # unused masks
+    """Both programs name the same file, so they share one copy of the weights."""
+    weights = hf_hub_download(REPOSITORY, "model.safetensors")
     return tuple(platform.load(folder / name, weights=weights) for name in ("prefill", "decode"))
 
 

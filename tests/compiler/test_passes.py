@@ -223,7 +223,7 @@ def test_a_network_is_transposed_once_and_its_normalisation_folded(load):
 
     model, text = load(function, weights, image := floats(1, 3, 8, 8))
     np.testing.assert_allclose(model.run(image), function(weights, image), rtol=1e-4, atol=1e-2)
-    assert text.count("stablehlo.transpose") == 2  # in and out
+    assert text.count("stablehlo.transpose") == 1  # the first kernel reads the image as it lies
     assert "divide" not in text
 
 
