@@ -66,15 +66,20 @@ def shared_scalar(folder: Path) -> None:
 def eight_shapes(folder: Path) -> None:
     minilm = runpy.run_path(str(EXAMPLES / "minilm/export.py"))
     stored = load_file(hf_hub_download(minilm["REPOSITORY"], "model.safetensors"))
-    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, n", constraints=["n <= 512"]), np.int32)
+    ids = jax.ShapeDtypeStruct(
+        jax.export.symbolic_shape("b, n", constraints=["n <= 512"]), np.int32
+    )
     for dtype in (np.float32, ml_dtypes.bfloat16):
         weights = {name: w.astype(dtype) for name, w in stored.items() if w.dtype == np.float32}
         export.save(minilm["embed"], folder / "minilm", weights, ids, ids)
         save_file(weights, file := folder / f"{dtype.__name__}.safetensors")
         with pjrtctx.Context(cache=False) as context:
-            model = context.auto_platform().load(folder / "minilm", weights=file)
+            platform = context.auto_platform()
+            model = platform.load(folder / "minilm", weights=file)
             model.specialize(b=[1, 4], n=[1, 16, 50, 128])
-            share = context.memory_usage() / file.stat().st_size
+            # The CPU plugin keeps no count of its memory, so this asks the weights' owner.
+            buffers = {entry.buffer for entry in platform._store.entries.values()}
+            share = sum(np.asarray(each).nbytes for each in buffers) / file.stat().st_size
         print(f"MiniLM's {dtype.__name__} weights after eight shapes: {share:.2f} of their file")
 
 

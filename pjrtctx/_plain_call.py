@@ -35,6 +35,7 @@ class PlainCall:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         self._function, self._keywords = function, dict(kwargs)
+        self.jitted: Any = function
         self._positional = dict(zip(_parameter_names(function, len(args)), args, strict=True))
         self._stored = self._take_weight_names()
         given = self._positional | self._keywords
@@ -61,7 +62,7 @@ class PlainCall:
                 return []
         elif {*names} <= {*self._positional, *self._keywords.keys() - {"weights"}}:
             del self._keywords["weights"]
-            return names
+            return [str(name) for name in names]
         elif _takes_weights(self._function):
             return []
         listed = ", ".join([*self._positional, *sorted(self._keywords.keys() - {"weights"})])
@@ -69,10 +70,10 @@ class PlainCall:
 
     def _trace_unchanged(self) -> bool:
         """A jitted function is exported itself if it can be, to keep its shardings."""
-        self.jitted, self.names = self._function, list(self._positional)
+        self.names = list(self._positional)
         self.args, self.kwargs = list(self._positional.values()), self._keywords
         with suppress(TypeError):
-            self.traced = self._function.trace(*self.args, **self.kwargs)  # type: ignore[attr-defined]
+            self.traced = self.jitted.trace(*self.args, **self.kwargs)
             trees = self.traced.args_info, self.traced.out_info
             if len(trees[0][0]) < len(self.args):  # some are static, so JAX's own names must do
                 self.names = []

@@ -1,18 +1,19 @@
 import runpy
+import shutil
 import subprocess
 import sys
 from functools import partial
 
 import numpy as np
 import pytest
-from support import REPOSITORY, floats
+from support import REPOSITORY, WHOLE, floats
 
 EXAMPLES = REPOSITORY / "examples"
 
 
-def example(name, *args):
+def example(name, *args, typed=""):
     command = [sys.executable, EXAMPLES / name, *args]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.check_output(command, input=typed, text=True)
 
 
 def test_available_platforms():
@@ -92,3 +93,37 @@ def test_greedy_gpt2_gives_jaxs_tokens(cpu, tmp_path):
     expected = list(run["generate"](*theirs, prompt, 30))
     assert list(run["generate"](*run["load"](cpu, tmp_path), prompt, 30)) == expected
     assert len(set(expected)) > 10
+
+
+@pytest.mark.download
+def test_serving_ranks_the_right_answer_first():
+    assert "Knead the dough" in example("serve.py").splitlines()[1]
+
+
+@pytest.mark.download
+def test_chat(tmp_path):
+    example("chat/export.py", tmp_path)
+    assert "Paris" in example("chat/run.py", tmp_path, typed="What is the capital of France?\n")
+
+
+@pytest.mark.frameworks
+def test_training_converges_and_resumes_exactly(tmp_path):
+    example("train/export.py", whole := tmp_path / "whole")
+    halves = shutil.copytree(whole, tmp_path / "halves")
+    log = example("train/run.py", whole, "400")
+    assert log == example("train/run.py", halves, "200") + example("train/run.py", halves, "200")
+    assert log.splitlines()[-1].startswith("step 400: loss 0.00")
+
+
+@pytest.mark.frameworks
+@pytest.mark.skipif(not WHOLE, reason="exporting the detector takes a minute")
+def test_detection_finds_the_person(tmp_path):
+    from matplotlib import cbook
+    from PIL import Image
+
+    portrait = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
+    example("detect/export.py", tmp_path / "detr.onnx")
+    assert "person" in example(
+        "detect/run.py", tmp_path / "detr.onnx", portrait, tmp_path / "o.png"
+    )
+    assert (np.asarray(Image.open(tmp_path / "o.png")) == (255, 0, 0)).all(-1).sum() > 1000

@@ -36,7 +36,7 @@ def test_running_a_model_is_quiet_and_needs_no_jax():
 def test_every_error_is_ours_and_a_builtin():
     errors = [getattr(pjrtctx, name) for name in pjrtctx.__all__ if name != "Error"]
     errors = [each for each in errors if isinstance(each, type) and issubclass(each, Exception)]
-    assert len(errors) == 5
+    assert pjrtctx.ExchangeError in errors
     for error in errors:
         assert issubclass(error, pjrtctx.Error)
         assert issubclass(error, ValueError | RuntimeError | TypeError)

@@ -14,6 +14,9 @@ RELEASED, CURRENT = json.loads((DATA / "released-api.json").read_text()), descri
 @pytest.mark.parametrize("name", RELEASED["python"])
 def test_a_released_signature_gains_only_optional_parameters(name):
     released, current = RELEASED["python"][name], CURRENT["python"][name]
+    required = [name for name, _, default in released if default is None]
+    # A required parameter may become optional.
+    current = [[name, kind, None if name in required else value] for name, kind, value in current]
     added = [each for each in current if each not in released]
     assert [each for each in current if each in released] == released
     assert [n for n, kind, default in added if kind != "KEYWORD_ONLY" or default is None] == []

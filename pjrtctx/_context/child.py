@@ -85,7 +85,6 @@ def serve(request: dict[str, Any], answer: str) -> None:
     """The child's side of `call`."""
     function = getattr(import_module(request["module"]), request["function"])
     target = make_target(request["target"], Path(request["root"]))
-    os.environ.update(target.child_variables())
     result = function(target, request["plugin"], **request["keywords"])
     Path(answer).write_text(records.encode(result))
 

@@ -1,5 +1,6 @@
 """Opening a plugin and judging its devices, in this process or in the probe's child."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -50,4 +51,5 @@ def run_known_answer(backend: Backend, options: CompileOptions) -> None:
 
 def self_test(target: Target, plugin: str, options: dict[str, Any]) -> TargetReport:
     """What the probe's child runs."""
+    os.environ.update(target.trial_variables())
     return attempt(target, plugin, CreateOptions(**options), Cache(False), known_answer=True)[0]

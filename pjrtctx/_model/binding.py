@@ -122,7 +122,9 @@ class Binding:
         """JAX's messages number the exported arguments, among which are the bound weights."""
         names = {f"args[{index}]": each.name for index, each in enumerate(self.parameters)}
         names |= {f"kwargs[{each.name!r}]": each.name for each in self.parameters}
-        return re.sub(r"\b(kw)?args\[[^\]]*\]", lambda found: names.get(found[0], found[0]), message)
+        return re.sub(
+            r"\b(kw)?args\[[^\]]*\]", lambda found: names.get(found[0], found[0]), message
+        )
 
     def _spec(
         self,

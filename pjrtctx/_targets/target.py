@@ -78,7 +78,7 @@ class Target:
         files = (file for pattern in self.device_files for file in self.root.glob(pattern))
         return not {str(file.resolve()) for file in files}.isdisjoint(system.open_files())
 
-    def child_variables(self) -> dict[str, str]:
+    def trial_variables(self) -> dict[str, str]:
         """Returns the variables with which a child process tries the plugin on its own."""
         return {}
 

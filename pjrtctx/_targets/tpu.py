@@ -53,7 +53,7 @@ class Tpu(Target):
             variables["TPU_SKIP_MDS_QUERY"] = "1"
         return variables
 
-    def child_variables(self) -> dict[str, str]:
+    def trial_variables(self) -> dict[str, str]:
         """Confines the child to one chip. In a pod, it would otherwise wait for the other hosts."""
         first = os.environ.get("TPU_VISIBLE_CHIPS", "").partition(",")[0] or "0"
         bounds = dict.fromkeys(("TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS"), "1,1,1")

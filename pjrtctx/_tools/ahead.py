@@ -11,7 +11,6 @@ from pjrtctx import _files as files
 from pjrtctx._context import child
 from pjrtctx._context.context import Context
 from pjrtctx._drivers.device import Device
-from pjrtctx._environment import default_variables
 from pjrtctx._formats.model_file import Request
 from pjrtctx._model import symbols
 from pjrtctx._model.binding import Binding
@@ -100,8 +99,8 @@ def compile_for(
 def answer(target: Target, plugin: str, **request: Any) -> dict[str, Any]:
     """What the child runs."""
     try:
-        with default_variables(target.variables(CreateOptions())):
-            return _compile(target, plugin, **request)
+        os.environ.update({**target.variables(CreateOptions()), **os.environ})
+        return _compile(target, plugin, **request)
     except errors.Error as error:
         public = next(each for each in type(error).__mro__ if hasattr(errors, each.__name__))
         return {"error": public.__name__, "arguments": [str(error), error.code]}

@@ -104,6 +104,7 @@ def _remedy(target: Target, report: TargetReport, steps: list[dict[str, Any]]) -
 
 def examine(target: Target, plugin: str) -> list[dict[str, Any]]:
     """What the child runs."""
+    os.environ.update(target.trial_variables())
     options, steps, name = CreateOptions(), [], "load"
     try:
         driver = target.load(plugin, options)

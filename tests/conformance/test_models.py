@@ -134,7 +134,7 @@ def test_symbolic_sizes(platform, tmp_path):
         results = model.run(x, platform.put(x), z)
         np.testing.assert_allclose(results[0], affine(PARAMS, x + x), rtol=1e-6)
         np.testing.assert_array_equal(results[1], np.sort(z)[:, :0:-1])
-    with pytest.raises(ArgumentError, match=r"args\[2\].shape\[0\] \(= 5\) and .*'b' \(= 3\)"):
+    with pytest.raises(ArgumentError, match=r"y.shape\[0\] \(= 5\) and .*'b' \(= 3\)"):
         model.run(x, floats(5, 3), z)
     with pytest.raises(ArgumentError, match="constraint b <= 6"):
         model.specialize(b=7)

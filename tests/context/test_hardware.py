@@ -219,6 +219,19 @@ def test_hipblaslt_support(tmp_path, monkeypatch, file):
     assert Card(0x942).has_hipblaslt([])
 
 
+@pytest.mark.parametrize(
+    ("version", "words"),
+    [
+        ("7.14.0", "Install the rocm extra, which fits ROCm 7.14.0"),
+        ("10.0.1", "Install the rocm10 extra, which fits ROCm 10.0.1"),
+        ("7.2.0", "is older than the current plugins need. Install ROCm 7.14"),
+    ],
+)
+def test_the_remedy_names_the_extra_for_the_installed_rocm(machine, version, words):
+    write_tree(machine, {**amd(90402), "opt/rocm/lib/x": "", "opt/rocm/.info/version": version})
+    assert words in reports()["rocm"].remedy
+
+
 def test_the_order_in_which_rocm_is_found(machine, site, monkeypatch):
     def install(name, version):
         write_tree(machine / name, {"lib/x": "", "bin/hipconfig": "", ".info/version": version})

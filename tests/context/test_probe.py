@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from callback_cases import calling
-from support import ADD, build_library, floats, linux_only, python, write_tree
+from support import ADD, build_library, floats, free_port, linux_only, python, write_tree
 
 from pjrtctx import CompileError, Context, ExecutionError, PlatformUnavailable
 
@@ -145,3 +145,19 @@ def test_callbacks_are_refused_where_they_cannot_work(standin, target, fault, wo
     platform = Context(plugins={target: standin(fault)}).platform(target)
     with pytest.raises(CompileError, match=f"cannot bind the callback 'f': .*{words}"):
         platform.compile(calling([A], []), callbacks={"f": print})
+
+
+@pytest.mark.parametrize("situation", ["held", "in a job"])
+def test_no_child_competes_for_an_exclusive_device(standin, machine, situation):
+    library = standin()
+    write_tree(machine, {"dev/neuron0": ""})
+    code = f"""
+        import pathlib, sys, pjrtctx
+        root = pjrtctx._context.discovery.ROOT = pathlib.Path(sys.argv[1])
+        held = (root / "dev/neuron0").open() if sys.argv[3] == "held" else None
+        job = None if held else pjrtctx.Job("127.0.0.1:{free_port()}", 1, 0)
+        ctx = pjrtctx.Context(plugins={{"neuron": sys.argv[2]}}, cache=False)
+        ctx.platform("neuron", pjrtctx.CreateOptions(job=job))
+    """
+    python(code, machine, library, situation)
+    assert library.with_suffix(".record").read_text().count("load") == 1

@@ -161,3 +161,33 @@ def test_launchers_variables(monkeypatch, variables, coordinator):
         Job.from_environment()
     os.environ.update(pair.split("=") for pair in variables.split())
     assert Job.from_environment() == Job(coordinator, 4, 3)
+
+
+@pytest.mark.parametrize(
+    ("coordinator", "bind_address", "hosts"),
+    [
+        ("localhost:7", None, ["localhost"]),
+        ("127.0.1.1:7", None, ["127.0.1.1"]),
+        ("[::1]:7", None, ["::1"]),
+        ("head:7", None, ["::", "0.0.0.0"]),
+        ("head:9", "127.0.0.2:7", ["127.0.0.2"]),
+    ],
+)
+def test_where_the_coordinator_would_listen(coordinator, bind_address, hosts):
+    host, port = Job(coordinator, 2, 0, bind_address=bind_address)._listens_on
+    assert host in hosts
+    assert port == 7
+
+
+@pytest.mark.parametrize(
+    ("variables", "index"),
+    [
+        ("WORLD_SIZE=4 RANK=3 LOCAL_RANK=1", 1),
+        ("WORLD_SIZE=4 RANK=3 LOCAL_RANK=0 LOCAL_WORLD_SIZE=1", None),
+        ("SLURM_NTASKS=4 SLURM_PROCID=3 SLURM_LOCALID=2", 2),
+        ("OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_LOCAL_RANK=3", 3),
+    ],
+)
+def test_local_ranks(monkeypatch, variables, index):
+    monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
+    assert Job.from_environment("localhost:7").local_index == index

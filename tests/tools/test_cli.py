@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from support import EXPORTS, LOOP, environment, floats, identity, linux_only, python
 
+import pjrtctx
 from pjrtctx import export
 
 pytestmark = pytest.mark.sampled(4)
@@ -237,3 +238,45 @@ def test_a_narrow_terminal_without_colour(tmp_path):
     os.close(reader), os.close(writer)
     assert "\x1b" not in text
     assert max(map(len, text.splitlines())) <= 40
+
+
+def test_version():
+    assert cli("--version").stdout == f"pjrtctx {pjrtctx.__version__}\n"
+
+
+@pytest.fixture
+def doubler(tmp_path):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("seq"), np.float32)
+    export.save(lambda x: x * 2, tmp_path / "doubler", x)
+    return tmp_path / "doubler"
+
+
+@pytest.mark.parametrize(
+    ("flags", "count"), [("--dim seq=16 --dim seq=32", 2), ("--bucket seq=4,8,16", 3), ("", 0)]
+)
+def test_compile_takes_every_size_and_says_when_it_has_none(doubler, tmp_path, flags, count):
+    written = report("compile", doubler, "-o", tmp_path / "b", *flags.split())
+    assert written["executables"] == count
+    assert ("no size was compiled" in written.get("note", "")) == (count == 0)
+
+
+def test_run_pads_to_a_bucket_and_cuts_back(doubler):
+    (result,) = report("run", doubler, "--bucket", "seq=8", "-i", "[1, 2, 3]")["results"]
+    assert result["values"] == ["2.0", "4.0", "6.0"]
+
+
+@pytest.mark.parametrize("command", ["inspect", "run", "bench", "compare", "compile"])
+def test_every_command_takes_an_onnx_file(tmp_path, command):
+    import onnx
+
+    text = '<ir_version: 10, opset_import: ["": 21]> g (float[n] x) => (float[n] y) { y = Neg(x) }'
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "m.onnx")
+    flags, key, expected = {
+        "inspect": ([], "can_run", True),
+        "run": (["-i", "[1]", "--expect", tmp_path / "y.npy"], "matches", True),
+        "bench": (["--dim", "n=3", "--calls", 2], "calls", 2),
+        "compare": (["--dim", "n=3"], "matches", True),
+        "compile": (["--dim", "n=3", "-o", tmp_path / "b"], "executables", 1),
+    }[command]
+    np.save(tmp_path / "y.npy", np.float32([-1]))
+    assert report(command, path, *flags)[key] == expected

@@ -63,6 +63,12 @@ def test_a_checkpoint_binds_by_key_paths(cpu, tmp_path, name):
     np.testing.assert_allclose(cpu.load(tmp_path / "m").run(LAYER, X), LAYER(X), atol=1e-5)
 
 
+def test_a_list_of_modules_binds_by_key_paths(cpu, tmp_path):
+    export.save(lambda layers, x: layers[1](layers[0](x)), tmp_path / "m", [LAYER, LAYER], X)
+    result = cpu.load(tmp_path / "m", weights=[LAYER, LAYER]).run(X)
+    np.testing.assert_allclose(result, LAYER(LAYER(X)), atol=1e-5)
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: jax.jit(f, donate_argnums=0)])
 def test_a_state_goes_round_a_loop_and_through_a_file(cpu, tmp_path, wrap):
     def step(state, unused, x):
@@ -82,7 +88,9 @@ def test_a_state_goes_round_a_loop_and_through_a_file(cpu, tmp_path, wrap):
 
 
 def test_a_jitted_function_keeps_its_donation(cpu, tmp_path):
-    export.save(jax.jit(lambda p: Pair(p.total + 1, ()), donate_argnums=0), tmp_path / "m", Pair(X, ()))
+    export.save(
+        jax.jit(lambda p: Pair(p.total + 1, ()), donate_argnums=0), tmp_path / "m", Pair(X, ())
+    )
     buffer = cpu.put(X)
     cpu.load(tmp_path / "m")({"total": buffer})
     with pytest.raises(ArgumentError, match="donated"):

@@ -17,7 +17,7 @@ MAX_TENSORS = 1_000_000
 
 
 def open_checkpoint(source: Any) -> Checkpoint:
-    if isinstance(source, list | tuple):
+    if isinstance(source, list | tuple) and not any(open_node(v) for _, v in leaves(source)):
         source = {f"arr_{index}": value for index, (_, value) in enumerate(leaves(source))}
     if not isinstance(source, str | os.PathLike) and open_node(source):
         # A namedtuple's fields go by their numbers too, which is how jax.export lists them.

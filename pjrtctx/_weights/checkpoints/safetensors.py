@@ -85,7 +85,9 @@ def write(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
 
     for name, array in arrays.items():
         if array.dtype.name not in _DTYPES.values() or name == "__metadata__":
-            raise ArgumentError(f"safetensors cannot hold the {array.dtype} array {name!r}; use npz")
+            raise ArgumentError(
+                f"safetensors cannot hold the {array.dtype} array {name!r}; use npz"
+            )
     file.write(save({name: np.asarray(array, order="C") for name, array in arrays.items()}))
 
 
