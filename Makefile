@@ -2,35 +2,51 @@
 PYTHON ?= python3
 VENV ?= .venv
 VENDOR ?= build/vendor
+FRAMEWORKS_PYTHON ?= python3.11
+FRAMEWORKS_VENV ?= .venv-frameworks
 PYTEST_FLAGS ?=
 FUZZ_FLAGS ?= --seconds 600
-TIERS ?= not gpu$(if $(STABLEHLO_TESTDATA),, and not suite)
+TIERS ?= (download or vendor or emulated$(if $(STABLEHLO_TESTDATA), or suite)) and not frameworks
+EXTRA ?= dev
+BENCHMARKS ?= models serving decoding start calls weights callbacks sharded
 
 RUN := $(VENV)/bin/python
+PYTEST := $(RUN) -m pytest -n auto --dist worksteal
 SOURCES := pyproject.toml setup.py $(wildcard pjrtctx/_drivers/native/*.[ch] pjrtctx/_kernels/*.[ch])
 # What a machine that has jax and a GPU plugin still lacks.
-CARRIED := cffi flatbuffers hypothesis platformdirs pytest pytest-timeout rich safetensors \
-	setuptools
-OFFLINE := PYTHONPATH=$(CURDIR):$(CURDIR)/build/carried $(PYTHON)
+CARRIED := cffi flatbuffers huggingface-hub hypothesis onnx onnxruntime pillow platformdirs pytest \
+	pytest-timeout rich safetensors setuptools typer
+MODELS := XDG_CACHE_HOME=$(CURDIR)/wheelhouse/models HF_HUB_CACHE=$(CURDIR)/wheelhouse/models/hub
+OFFLINE := PYTHONPATH=$(CURDIR):$(CURDIR)/build/carried HF_HUB_OFFLINE=1 $(MODELS)
 
-.PHONY: run test test-all test-gpu fuzz sanitize lint bench
+.PHONY: run test test-tiers test-frameworks test-all test-tpu test-gpu fuzz sanitize lint bench
 
 run: $(VENV)/.installed
 	$(RUN) examples/spiral/export.py build/spiral
 	$(RUN) examples/spiral/run.py build/spiral
 
 test: $(VENV)/.installed-test
-	$(RUN) -m pytest -n auto --dist worksteal $(PYTEST_FLAGS)
+	$(PYTEST) $(PYTEST_FLAGS)
 
-test-all: $(VENV)/.installed-dev $(VENDOR)/.installed
-	WHOLE=1 VENDOR=$(VENDOR) $(RUN) -m pytest -n auto --dist worksteal -m "$(TIERS)" $(PYTEST_FLAGS)
+test-tiers: $(VENV)/.installed-$(EXTRA) $(VENDOR)/gpu/.installed
+	VENDOR=$(VENDOR) $(PYTEST) -m "($(TIERS)) and not (gpu or libtpu)" $(PYTEST_FLAGS)
+
+# Python 3.11 also gets an older CUDA plugin, so the models are compiled with that one too.
+test-frameworks: $(VENV)/.installed
+	OTHER_PYTHON=$(abspath $(RUN)) $(MAKE) test-tiers PYTHON=$(FRAMEWORKS_PYTHON) \
+		VENV=$(FRAMEWORKS_VENV) VENDOR=$(VENDOR)-frameworks EXTRA=frameworks \
+		TIERS="frameworks or both_plugins"
+
+test-all:
+	WHOLE=1 $(MAKE) test test-tiers test-frameworks
+
+test-tpu: $(VENV)/.installed-dev $(VENDOR)/tpu/.installed
+	VENDOR=$(VENDOR) $(PYTEST) -m libtpu $(PYTEST_FLAGS)
 
 test-gpu: wheelhouse
 	for wheel in wheelhouse/*.whl; do $(PYTHON) -m zipfile -e $$wheel build/carried; done
-	$(OFFLINE) setup.py --quiet build_ext --inplace
-	WHOLE=1 $(OFFLINE) -m pytest -m gpu $(PYTEST_FLAGS)
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(OFFLINE) benchmarks/calls.py
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(OFFLINE) benchmarks/callbacks.py
+	$(OFFLINE) $(PYTHON) setup.py --quiet build_ext --inplace
+	$(OFFLINE) tests/accelerator-report $(PYTHON) build/gpu-report.txt $(PYTEST_FLAGS)
 
 fuzz: $(VENV)/.installed-test
 	PYTHONPATH=tests $(RUN) -m fuzz $(FUZZ_FLAGS)
@@ -46,8 +62,10 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
+# OpenVINO comes without its dependencies, because one of them sends usage statistics.
 bench: $(VENV)/.installed-dev
-	for name in calls callbacks sharded start weights models; do $(RUN) benchmarks/$$name.py || exit; done
+	$(RUN) -m pip install --quiet --no-deps openvino
+	for name in $(BENCHMARKS); do $(RUN) benchmarks/$$name.py || exit; done
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
@@ -60,12 +78,15 @@ $(VENV)/.installed-%: $(SOURCES) | $(RUN)
 	$(RUN) -m pip install --quiet --editable '.[$*]'
 	touch $@ $(VENV)/.installed $(VENV)/.installed-test
 
-# Apart from the environment, where jax would load them.
-$(VENDOR)/.installed: plugins/requirements-gpu.txt | $(RUN)
-	$(RUN) -m pip install --quiet --no-deps --upgrade --target $(VENDOR)/gpu --requirement $<
-	$(RUN) -m pip install --quiet --no-deps --upgrade --target $(VENDOR)/tpu libtpu
+# The vendors' plugins stay outside the environment, where jax would load them.
+$(VENDOR)/%/.installed: plugins/requirements-%.txt | $(RUN)
+	$(RUN) -m pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
 
+# NumPy and ml-dtypes come with the other machine's jax.
 wheelhouse:
-	$(PYTHON) -m pip download --quiet --only-binary :all: --dest $@.partial $(CARRIED)
+	$(MAKE) $(VENV)/.installed
+	$(RUN) -m pip download --quiet --only-binary :all: --dest $@.partial $(CARRIED)
+	rm $@.partial/numpy-* $@.partial/ml_dtypes-*
+	$(subst wheelhouse,$@.partial,$(MODELS)) $(RUN) benchmarks/models.py --download
 	mv $@.partial $@

@@ -57,6 +57,7 @@ class Job:
 
     @property
     def host_and_port(self) -> tuple[str, int]:
+        """The two parts of `coordinator`."""
         return _split("coordinator", self.coordinator)
 
     @property

@@ -21,7 +21,21 @@ MAX_COUNT = 1024  # each CPU device and each worker is a thread
 class CreateOptions:
     """How to open a platform. A target ignores the fields that do not apply to it.
 
-    docs/platforms.md describes each field.
+    Attributes:
+        cpu_device_count: The number of devices that the CPU presents, for sharded programs.
+        threads: The CPU's worker threads. The default is the cores that this process may use.
+        visible_devices: The GPUs to open, by the vendor's numbers. The default is all of them.
+        memory_fraction: The most of a card's memory to use: 0.95, or 0.75 with `preallocate`.
+        preallocate: Whether to take the GPU's memory at once, instead of as it is needed.
+        allocator: The GPU plugin's allocator.
+        blocking_waits: Whether a thread that waits for a GPU sleeps, instead of spinning.
+        min_memory: Leaves out the devices that have fewer bytes than this.
+        min_capability: Leaves out the NVIDIA cards below this compute capability.
+        job: The job of several processes to join.
+        raw: A plugin's own options, by target, such as `{"cuda": {"node_id": 0}}`.
+
+    Raises:
+        ArgumentError: A field has the wrong type, or is out of range.
     """
 
     cpu_device_count: int = 1
@@ -55,7 +69,19 @@ class CreateOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class CompileOptions:
-    """How to compile a program. docs/running.md describes each field."""
+    """How to compile a program.
+
+    Attributes:
+        optimize: Whether to prepare weights at load, and to use pjrtctx's own CPU kernels.
+        matmul_precision: The precision of the float32 products that ask for none. By default,
+            recent GPUs and TPUs compute those at reduced precision.
+        graphs: False turns CUDA graphs off.
+        dump_to: A folder that receives the program after each pass.
+        xla: XLA's flags for this compile alone, by name.
+
+    Raises:
+        ArgumentError: A field has the wrong type or value.
+    """
 
     optimize: bool = True
     matmul_precision: Literal["default", "high", "highest"] | None = None

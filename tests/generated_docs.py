@@ -1,6 +1,7 @@
 """The tables in the manual that come from the code. Run this file to write them again."""
 
 import re
+from collections import defaultdict
 
 from support import REPOSITORY
 
@@ -20,7 +21,22 @@ def errata():
         yield f"| {each.trigger} | {', '.join(affected)} | {targets} | {links} |"
 
 
-TABLES = {"docs/errata.md": errata}
+def onnx_operators():
+    from pjrtctx._formats.onnx.operators import REFUSED, TABLE
+
+    rows = defaultdict(set)
+    for (domain, name), operator in TABLE.items():
+        family = operator._function.__module__.rpartition(".")[2].replace("_", " ").capitalize()
+        rows[f"`{domain}`" if domain else family].add(name)
+    for name, reason in REFUSED.items():
+        rows[f"**Refused**: it {reason}"].add(f"`{name}`" if "." in name else name)
+    yield "| Family | Operators |"
+    yield "|---|---|"
+    for family in sorted(rows, key=lambda each: (each[0] == "*", each[0] == "`", each)):
+        yield f"| {family} | {', '.join(sorted(rows[family]))} |"
+
+
+TABLES = {"docs/errata.md": errata, "docs/onnx.md": onnx_operators}
 
 
 def regenerated(page):

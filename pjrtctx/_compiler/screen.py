@@ -30,7 +30,8 @@ _mlirHlo.register_mhlo_dialect(context)
 with contextlib.suppress(Exception):  # a damaged length must not use up the machine's memory
     import resource
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_DATA, (2**31 + 100 * len(code),) * 2)
+    used = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_DATA, (used + 2**31 + 100 * len(code),) * 2)
 try:
     if b"StableHLO_v" in code[:64]:
         module = _stablehlo.deserialize_portable_artifact(context, code)

@@ -1,4 +1,4 @@
-"""The way in: choosing and owning platforms."""
+"""`Context`: chooses among the targets, and owns the platforms that it opens."""
 
 import math
 import os
@@ -22,10 +22,19 @@ from pjrtctx._targets.system import logger
 
 
 class Context:
-    """Opens at most one platform for each target. Platforms outlive it unless it is closed.
+    """Finds the machine's devices and their plugins, and opens at most one platform per target.
 
-    `plugins` maps targets to library paths. `cache` is a folder, True for the default one, or
-    False. `probe_timeout` is how many seconds a plugin gets to prove itself.
+    The targets are "cpu", "cuda", "rocm", "tpu", "neuron" and any that `plugins` adds. A platform
+    outlives its context unless the context is closed, as it is at the end of a `with` block.
+
+    Args:
+        plugins: The path of a plugin's library for some targets, in place of the installed ones.
+            `{"cpu": "jaxlib"}` chooses jaxlib's built-in client.
+        cache: The folder for compiled programs, True for the default folder, or False for none.
+        probe_timeout: The seconds that an accelerator's plugin gets to run a small test program.
+
+    Raises:
+        ArgumentError: An argument is invalid.
     """
 
     def __init__(
@@ -46,19 +55,48 @@ class Context:
         self._closed = False
 
     def auto_platform(self, options: CreateOptions | None = None) -> Platform:
-        """The best platform: tpu, neuron, cuda, rocm, any other vendor's, then cpu."""
+        """Opens the first target that works, of tpu, neuron, cuda, rocm, other vendors' and cpu.
+
+        It warns if it passes over hardware that is present. The environment variable
+        `PJRTCTX_PLATFORM` overrides the choice.
+
+        Args:
+            options: How to open the platform.
+
+        Raises:
+            PlatformUnavailable: Not even the CPU can be opened, or the context is closed.
+            ArgumentError: The target is already open with other options.
+        """
         return self._select([], options)
 
     def platform_by_preferences(
         self, targets: Iterable[str], options: CreateOptions | None = None
     ) -> Platform:
-        """The first available of `targets`, then of the other accelerators, then cpu."""
+        """Does what `auto_platform` does, but tries the given targets first.
+
+        Args:
+            targets: Names of targets, the most wanted first, such as `["rocm", "cpu"]`.
+            options: How to open the platform.
+
+        Raises:
+            PlatformUnavailable: A name is unknown, or no target can be opened.
+            ArgumentError: The target is already open with other options.
+        """
         if isinstance(targets, str) or not isinstance(targets, Iterable):
             raise ArgumentError(f"targets must be a list, such as ['cuda'], not {targets!r}")
         return self._select(list(targets), options)
 
     def platform(self, target: str, options: CreateOptions | None = None) -> Platform:
-        """That target, or PlatformUnavailable; never a fallback."""
+        """Opens one target, or returns its platform if it is open. It never falls back.
+
+        Args:
+            target: The target's name, such as "cuda".
+            options: How to open the platform.
+
+        Raises:
+            PlatformUnavailable: The target cannot be opened. The message has a remedy.
+            ArgumentError: The target is already open with other options.
+        """
         self._check_open()
         with self._lock:
             if platform := self._open(target, options):
@@ -66,7 +104,11 @@ class Context:
             raise _unavailable(self._attempts[target][1])
 
     def plugin(self, target: str) -> Plugin:
-        """The target's plugin, which is loaded once per process and never unloaded."""
+        """Returns a description of the target's plugin, which a process loads once and for good.
+
+        Raises:
+            PlatformUnavailable: The plugin is absent, or does not work.
+        """
         self._check_open()
         with self._lock:
             candidate = self._candidate(target)
@@ -78,7 +120,12 @@ class Context:
             return candidate.target.load(report.plugin, CreateOptions()).plugin
 
     def report(self, probe: bool = True) -> tuple[TargetReport, ...]:
-        """Each target's state, in order of preference. It leaves no platform open."""
+        """Returns the state of each target, in order of preference. It leaves no new platform open.
+
+        Args:
+            probe: Whether to try the plugins. If not, a target that has not been tried before has
+                the status "unprobed".
+        """
         self._check_open()
         with self._lock:
             return tuple(self._report(candidate, probe) for candidate in self._candidates.values())
@@ -86,12 +133,18 @@ class Context:
     def print_available_platforms(
         self, selected: Platform | None = None, file: TextIO | None = None
     ) -> None:
+        """Prints each target's status, plugin and devices, or the reason that it is unavailable.
+
+        Args:
+            selected: A platform to mark as the chosen one.
+            file: Where to print. The default is standard output.
+        """
         if not isinstance(selected, Platform | None):
             raise ArgumentError(f"selected must be a Platform, not {selected!r}")
         print(format_inventory(self.report(), selected.target if selected else None), file=file)
 
     def memory_usage(self) -> int:
-        """Device bytes in use over the open platforms. The CPU keeps no count."""
+        """Returns the bytes in use on the open platforms' devices. The CPU keeps no count."""
         self._check_open()
         devices = [device for each in list(self._platforms.values()) for device in each.devices]
         return sum(device.memory_stats().get("bytes_in_use", 0) for device in devices)

@@ -11,13 +11,25 @@ Status = Literal["ready", "no_hardware", "no_plugin", "ineligible", "failed", "u
 
 @dataclass(frozen=True, kw_only=True)
 class TargetReport:
+    """The state of one target, as `Context.report` gives it.
+
+    Attributes:
+        target: The target's name.
+        status: "ready" if it can be opened, or else what stands in the way.
+        reason: Why it is not ready, in the plugin's words if it was tried.
+        remedy: What the user can do about that.
+        plugin: The path of the plugin's library.
+        hardware: The evidence that the hardware is present, such as a device file.
+        devices: Its devices, including those that are not eligible.
+    """
+
     target: str
     status: Status
-    reason: str = ""  # why it is not ready
+    reason: str = ""
     remedy: str = ""
-    plugin: str | None = None  # the library's path
-    hardware: str | None = None  # the evidence for it
-    devices: tuple[DeviceInfo, ...] = ()  # the ineligible ones too
+    plugin: str | None = None
+    hardware: str | None = None
+    devices: tuple[DeviceInfo, ...] = ()
 
     def __str__(self) -> str:
         return ". ".join(

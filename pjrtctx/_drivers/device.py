@@ -9,18 +9,31 @@ from pjrtctx._dtypes import DType
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DeviceInfo:
-    """What is known of a device, whether or not its platform is open."""
+    """What is known of a device, whether or not its platform is open.
+
+    Attributes:
+        target: The name of its target.
+        id: Its number within the target.
+        kind: The vendor's name for it.
+        capability: Its architecture, such as "9.0" or "gfx942".
+        memory: Its memory in bytes, if that is known.
+        preferred_dtype: The narrowest float type that it handles well. Nothing is cast to it.
+        traits: Further facts that the vendor gives, by name.
+        process: The index of the process that has it, in a job of several.
+        is_local: Whether that process is this one.
+        ineligible: Why its platform leaves it out, or None.
+    """
 
     target: str
     id: int
     kind: str
-    capability: str | None = None  # such as "9.0" or "gfx942"
-    memory: int | None = None  # bytes
+    capability: str | None = None
+    memory: int | None = None
     preferred_dtype: DType
     traits: Mapping[str, str | bool] = field(default_factory=dict)
-    process: int = 0  # the one that has it, in a job of several
+    process: int = 0
     is_local: bool = True
-    ineligible: str | None = None  # why it is left out of its platform
+    ineligible: str | None = None
 
     def __str__(self) -> str:
         return f"{self.target}:{self.id}"
@@ -36,14 +49,14 @@ class _Statistics(Protocol):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Device(DeviceInfo):
-    """A device of an open platform."""
+    """A device of an open platform. It has the attributes of `DeviceInfo`."""
 
     _client: _Statistics = field(repr=False)
     _id: int = field(repr=False)  # the plugin's, which renumbers the visible devices
     _dlpack: tuple[int, int] | None = field(repr=False)
 
     def memory_stats(self) -> dict[str, int]:
-        """The allocator's figures, such as `bytes_in_use`. Empty if the plugin keeps none."""
+        """Returns the allocator's figures, such as `bytes_in_use`, if the plugin keeps any."""
         return self._client.memory_stats(self._id) if self.is_local else {}
 
 

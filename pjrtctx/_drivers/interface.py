@@ -26,7 +26,14 @@ Bound = Mapping[int, Sequence[Buffer]]  # for an input, the buffer on each local
 
 @dataclass(frozen=True, eq=False)
 class Plugin:
-    """A loaded plugin. jaxlib's built-in client has the path "jaxlib" and no API version."""
+    """A loaded plugin, as `Context.plugin` describes it.
+
+    Attributes:
+        path: The path of its library, or "jaxlib" for jaxlib's built-in client.
+        api_version: The major and minor version of its PJRT API. jaxlib's client has none.
+        attributes: What the plugin says of itself, such as its StableHLO version.
+        extensions: The names of the PJRT extensions that it has.
+    """
 
     path: str
     api_version: tuple[int, int] | None

@@ -32,7 +32,7 @@ _runs: dict[int, "_Run"] = {}
 
 
 def print_callback(*arrays: Array) -> None:
-    """A ready callback, which prints each operand's dtype, shape and values."""
+    """Prints the dtype, shape and values of each array. Use it as the callback of a tap."""
     for array in arrays:
         print(describe(array.shape, array.dtype), array, sep="\n" if array.ndim > 1 else " ")
 

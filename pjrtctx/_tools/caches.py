@@ -7,7 +7,11 @@ from pjrtctx._runtime.cache import MAX_BYTES
 
 
 def cache_info(ctx: Context) -> dict[str, Any]:
-    """The folder is None where there is no cache. The latest entries come first."""
+    """Returns the report that `pjrtctx cache --json` prints.
+
+    It has the cache's `folder`, or None if there is no cache, its size in `bytes`, and its
+    `entries`, the most recently used first.
+    """
     entries = ctx._cache.entries()
     return {
         "folder": ctx._cache.folder and str(ctx._cache.folder),
@@ -19,5 +23,5 @@ def cache_info(ctx: Context) -> dict[str, Any]:
 
 
 def clear_cache(ctx: Context) -> None:
-    """Other files in its folder stay."""
+    """Removes every entry of the context's cache. Other files in the cache's folder stay."""
     ctx._cache.clear()

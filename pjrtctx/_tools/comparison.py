@@ -17,7 +17,18 @@ def compare(
     rtol: float = 1e-4,
     atol: float = 1e-5,
 ) -> dict[str, Any]:
-    """Each output's largest errors. Integers must be equal, and NaN matches only NaN."""
+    """Compares two sets of arrays. Integers must be equal, and NaN matches only NaN.
+
+    Args:
+        actual: The arrays to check, by name.
+        expected: The right arrays, by the same names.
+        rtol: The error that is allowed in proportion to an expected value.
+        atol: The error that is allowed in addition.
+
+    Returns:
+        A dict in which `matches` says whether all agree, and `differences` has the largest errors
+        of each array.
+    """
     rows = [
         {"name": name, **_difference(actual.get(name), expected.get(name), rtol, atol)}
         for name in {**named(actual), **named(expected)}

@@ -39,7 +39,12 @@ func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
 
 
 def diagnose(ctx: Context) -> dict[str, Any]:
-    """Tries each plugin afresh, in child processes. A target without hardware is no fault."""
+    """Tries each plugin afresh in a child process, step by step, as `pjrtctx doctor` does.
+
+    Returns:
+        A dict with the steps and the remedy for each of the `targets`, and the versions and
+        variables that a bug report needs. `healthy` is true unless present hardware fails.
+    """
     targets, variables = (
         [],
         {n: v for n, v in os.environ.items() if n.startswith(("PJRTCTX_", "TF_CPP_"))},

@@ -93,7 +93,20 @@ def sample_inputs(
     dims: Mapping[str, int] | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """A value for each input. Those not given are normal floats, or integers that are 0 or 1."""
+    """Makes up inputs for `run_flat`: normally distributed floats, and integers that are 0 or 1.
+
+    Args:
+        model: The model that will take them.
+        given: The inputs that you already have, by name. They are returned as they are.
+        dims: A size for each symbolic dimension that `given` does not settle.
+        seed: The seed of the random values.
+
+    Returns:
+        An array for each name in `model.inputs`.
+
+    Raises:
+        ArgumentError: A symbolic dimension is unknown, or has no size.
+    """
     if type(seed) is not int or seed < 0:
         raise ArgumentError(f"the seed must be a natural number, not {seed!r}")
     given, random = named({} if given is None else given), np.random.default_rng(seed)
@@ -136,7 +149,19 @@ def call_with(model: Model, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[
 
 
 def run_flat(model: Model, inputs: Mapping[str, Any]) -> dict[str, Array]:
-    """Runs on values by the names in `model.inputs`, and gives them by those in `model.outputs`."""
+    """Runs a model on a flat dict of arrays, however its arguments and results are nested.
+
+    Args:
+        model: The model to run.
+        inputs: An array for each name in `model.inputs`.
+
+    Returns:
+        A NumPy array for each name in `model.outputs`.
+
+    Raises:
+        ArgumentError: An input is missing, unknown or does not fit.
+        ExecutionError: The run failed.
+    """
     args, kwargs = call_with(model, inputs)
     results = (array for _, array in leaves(model.run(*args, **kwargs)))
     return {spec.name: array for spec, array in zip(model.outputs, results, strict=True)}
