@@ -17,7 +17,8 @@ SENTENCES = [
 ]
 
 tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-tokenizer.no_padding()
+tokenizer.padding = None
+tokenizer = tokenizer.compile()
 buckets = {"batch_size": [1], "sequence_length": [16, 32, 64, 128]}
 model = Context().auto_platform().load(f"hf://{REPOSITORY}/onnx/model.onnx", buckets=buckets)
 model.specialize()  # every compile happens here, before the first request
