@@ -65,6 +65,7 @@ lint: $(VENV)/.installed-dev
 # OpenVINO comes without its dependencies, because one of them sends usage statistics.
 bench: $(VENV)/.installed-dev
 	$(RUN) -m pip install --quiet --no-deps openvino
+	$(RUN) -m pip install --quiet gguf
 	for name in $(BENCHMARKS); do $(RUN) benchmarks/$$name.py || exit; done
 
 $(RUN):

@@ -2,29 +2,43 @@
 
 import os
 import runpy
+import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import llama_cpp
 import numpy as np
 from timing import EXAMPLES, race, report
 
 import pjrtctx
 
 THREADS = len(os.sched_getaffinity(0))
+ROUNDS, TOKENS = 9, 16
 
 
 def decode(dtype: str, folder: Path) -> None:
-    runpy.run_path(str(EXAMPLES / "chat/export.py"))["export"](folder, dtype)
+    exporter, runner = (runpy.run_path(str(EXAMPLES / f"chat/{n}.py")) for n in ("export", "run"))
+    exporter["export"](folder, dtype)
+    if llama_cpp.IS_INSTALLED:
+        weights = exporter["read_weights"]("float32")
+        llama_cpp.write(folder / "model.gguf", exporter["REPOSITORY"], weights, dtype)
     words = np.ones((folder / "model.safetensors").stat().st_size // 4, np.int32)
     with pjrtctx.Context() as context, ThreadPoolExecutor(THREADS) as pool:
-        script = runpy.run_path(str(EXAMPLES / "chat/run.py"))
-        conversation = script["Conversation"](context.auto_platform(), folder)
+        conversation = runner["Conversation"](context.auto_platform(), folder)
         work = {
             "pjrtctx": lambda: conversation.read([100]),
             "reading the weights": lambda: list(pool.map(np.max, np.array_split(words, THREADS))),
         }
-        report(f"one token in {dtype}", race(work, calls=5))
+        rounds = []
+        for _ in range(ROUNDS):
+            rounds.append(times := race(work, calls=TOKENS, rounds=1))
+            if llama_cpp.IS_INSTALLED:
+                times["llama.cpp"] = llama_cpp.seconds_per_token(
+                    folder / "model.gguf", THREADS, TOKENS
+                )
+    medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+    report(f"one token in {dtype}", medians)
 
 
 if __name__ == "__main__":

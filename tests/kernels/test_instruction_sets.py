@@ -6,7 +6,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, build_library, linux_only, python
+from support import REPOSITORY, WHOLE, build_library, linux_only, python
 
 from pjrtctx._kernels import _native
 
@@ -48,6 +48,7 @@ def run_tests(kernels, name, lanes, *arguments, **variables):
 
 @linux_only
 @pytest.mark.emulated
+@pytest.mark.skipif(not WHOLE, reason="one emulated build is a sample of this tier")
 def test_the_width_of_avx512(kernels):
     run_tests(kernels, "emulated", 16, "-O1")
 

@@ -7,6 +7,14 @@
 /* With 32 runs in flight, XLA blocks inside Execute, where Ctrl-C cannot reach. */
 #define MAX_IN_FLIGHT 30
 
+/* The plugin orders Event_OnReady before its callback, where ThreadSanitizer cannot see it. */
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#else
+#define __tsan_release(address)
+#define __tsan_acquire(address)
+#endif
+
 void event_destroy(Client *client, void *event) {
   Event_Destroy_Args args = {.event = event};
   client_discard(client, CALL(client, Event_Destroy, &args));
@@ -14,6 +22,7 @@ void event_destroy(Client *client, void *event) {
 
 /* Runs on any thread, without the GIL. */
 static void on_ready(void *error, void *completion) {
+  __tsan_acquire(completion);
   ((Completion *)completion)->error = error;
   PyThread_release_lock(((Completion *)completion)->running);
 }
@@ -43,6 +52,7 @@ int completion_watch(Client *client, void *event, Completion **unfinished) {
   }
   PyThread_acquire_lock(completion->running, NOWAIT_LOCK);
   Event_OnReady_Args watch = {.event = event, .callback = on_ready, .user_arg = completion};
+  __tsan_release(completion);
   error = CALL(client, Event_OnReady, &watch);
   if (error) on_ready(error, completion);
   *unfinished = completion;
