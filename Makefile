@@ -8,7 +8,7 @@ PYTEST_FLAGS ?=
 FUZZ_FLAGS ?= --seconds 600
 TIERS ?= (download or vendor or emulated$(if $(STABLEHLO_TESTDATA), or suite)) and not frameworks
 EXTRA ?= dev
-BENCHMARKS ?= models serving decoding start calls weights callbacks sharded
+BENCHMARKS ?= models passes serving decoding start calls weights callbacks sharded
 
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -n auto --dist worksteal

@@ -48,7 +48,7 @@ def forward(
             for old, part in zip(past, new, strict=True)
         )
         updated.append((keys, values))
-        scores = jnp.einsum("hqd,hkd->hqk", query, keys) / np.sqrt(query.shape[-1])
+        scores = jnp.einsum("hqd,hkd->hqk", query, keys) / query.shape[-1] ** 0.5
         shares = jax.nn.softmax(jnp.where(visible, scores, -1e30))
         attended = jnp.einsum("hqk,hkd->qhd", shares, values).reshape(x.shape)
         x += linear(weights, f"{layer}.attn.c_proj", attended)

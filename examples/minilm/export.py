@@ -33,7 +33,7 @@ def attention(weights: Weights, name: str, x: jax.Array, mask: jax.Array) -> jax
         linear(weights, f"{name}.self.{part}", x).reshape(*x.shape[:2], HEADS, -1)
         for part in ("query", "key", "value")
     )
-    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) / np.sqrt(query.shape[-1])
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5
     shares = jax.nn.softmax(jnp.where(mask[:, None, None, :] > 0, scores, -1e30))
     mixed = jnp.einsum("bhqk,bkhd->bqhd", shares, value).reshape(x.shape)
     return linear(weights, f"{name}.output.dense", mixed)
