@@ -25,6 +25,14 @@ def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
+def tolerances(case, wanted):
+    """The case's own, widened for bfloat16 as onnx's runner does, and for an inverse DFT."""
+    rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
+    # NumPy computes `wanted` here, and on some processors it gets 2e-7 for an exact zero.
+    atol = 1e-6 if "dft_inverse" in case.name else case.atol
+    return {"rtol": rtol, "atol": atol}
+
+
 def run_case(platform, path, case):
     path.write_bytes(case.model.SerializeToString())
     model = platform.load(path)
@@ -36,11 +44,8 @@ def run_case(platform, path, case):
             if wanted.dtype.kind in "biu":
                 np.testing.assert_array_equal(actual, wanted)
                 continue
-            rtol = (
-                max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
-            )  # as onnx's runner
             wide = [each.astype(np.float64) for each in (actual, wanted)]
-            np.testing.assert_allclose(*wide, rtol=rtol, atol=case.atol)
+            np.testing.assert_allclose(*wide, **tolerances(case, wanted))
 
 
 @pytest.mark.sampled(9)
