@@ -1,5 +1,6 @@
 """Runs this folder's tests on other processors' kernels, so that any machine can check them."""
 
+import platform
 import shutil
 import subprocess
 import sysconfig
@@ -51,6 +52,14 @@ def run_tests(kernels, name, lanes, *arguments, **variables):
 @pytest.mark.skipif(not WHOLE, reason="one emulated build is a sample of this tier")
 def test_the_width_of_avx512(kernels):
     run_tests(kernels, "emulated", 16, "-O1")
+
+
+@linux_only
+@pytest.mark.emulated
+@pytest.mark.skipif(not WHOLE, reason="one emulated build is a sample of this tier")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs the real instructions")
+def test_avx2_even_where_there_is_avx512(kernels):
+    run_tests(kernels, "unused", 8, "-O1", "-Davx2=emulated", kernels / "avx2.c")
 
 
 @linux_only
