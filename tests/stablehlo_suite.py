@@ -48,8 +48,8 @@ def run(platform, text):
     assert checked, "the program checked nothing"
 
 
-def main(folder):
-    paths, failed = sorted(folder.rglob("*.mlir")), 0
+def main(folder, stride=1):
+    paths, failed = sorted(folder.rglob("*.mlir"))[::stride], 0
     with pjrtctx.Context(cache=False) as ctx:
         for path in paths:
             try:

@@ -18,6 +18,7 @@ CPU_PLUGIN = SITE_PACKAGES / "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
 WHOLE = bool(os.environ.get("WHOLE"))  # or a sample of the slow tests
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
+whole_only = pytest.mark.skipif(not WHOLE, reason="only `make test-all` runs this slow test")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the CPU plugin")
 
 ADD = """

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import REPOSITORY, WHOLE, floats
+from support import REPOSITORY, floats, whole_only
 
 EXAMPLES = REPOSITORY / "examples"
 
@@ -83,6 +83,7 @@ def test_resnet_matches_jax_and_names_what_it_sees(cpu, tmp_path):
 
 
 @pytest.mark.download
+@whole_only
 def test_greedy_gpt2_gives_jaxs_tokens(cpu, tmp_path):
     import jax
 
@@ -116,7 +117,7 @@ def test_training_converges_and_resumes_exactly(tmp_path):
 
 
 @pytest.mark.frameworks
-@pytest.mark.skipif(not WHOLE, reason="exporting the detector takes a minute")
+@whole_only
 def test_detection_finds_the_person(tmp_path):
     from matplotlib import cbook
     from PIL import Image

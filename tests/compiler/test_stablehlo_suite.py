@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import stablehlo_suite
+from support import WHOLE
 
 pytestmark = pytest.mark.suite
 
@@ -15,4 +16,4 @@ def test_every_program_passes(tmp_path):
     if source.is_file():
         with tarfile.open(source) as archive:
             archive.extractall(tmp_path, filter="data")
-    assert not stablehlo_suite.main(tmp_path if source.is_file() else source)
+    assert not stablehlo_suite.main(tmp_path if source.is_file() else source, 1 if WHOLE else 5)

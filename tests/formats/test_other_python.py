@@ -41,6 +41,7 @@ READ = """
 """
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("order", [1, -1])
 def test_exports_and_bundles_cross_between_pythons(tmp_path, order):
     writer, reader = [os.environ["OTHER_PYTHON"], sys.executable][::order]

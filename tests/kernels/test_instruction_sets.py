@@ -7,7 +7,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, WHOLE, build_library, linux_only, python
+from support import REPOSITORY, WHOLE, build_library, linux_only, python, whole_only
 
 from pjrtctx._kernels import _native
 
@@ -49,14 +49,14 @@ def run_tests(kernels, name, lanes, *arguments, **variables):
 
 @linux_only
 @pytest.mark.emulated
-@pytest.mark.skipif(not WHOLE, reason="one emulated build is a sample of this tier")
+@whole_only
 def test_the_width_of_avx512(kernels):
     run_tests(kernels, "emulated", 16, "-O1")
 
 
 @linux_only
 @pytest.mark.emulated
-@pytest.mark.skipif(not WHOLE, reason="one emulated build is a sample of this tier")
+@whole_only
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs the real instructions")
 def test_avx2_even_where_there_is_avx512(kernels):
     run_tests(kernels, "unused", 8, "-O1", "-Davx2=emulated", kernels / "avx2.c")
@@ -66,7 +66,8 @@ def test_avx2_even_where_there_is_avx512(kernels):
 @pytest.mark.emulated
 def test_neon_under_qemu(kernels):
     sources = HERE / "remote.c", *(kernels / each for each in ("neon.c", *SHARED))
-    flags = "-O3", "-ffp-contract=fast", "-fno-math-errno", "-static", "-DSERVER", f"-I{kernels}"
+    level = "-O3" if WHOLE else "-O1"  # which builds faster
+    flags = level, "-ffp-contract=fast", "-fno-math-errno", "-static", "-DSERVER", f"-I{kernels}"
     subprocess.run(
         ["aarch64-linux-gnu-gcc", *flags, *sources, "-o", kernels / "server"], check=True
     )

@@ -48,7 +48,7 @@ def run_case(platform, path, case):
             np.testing.assert_allclose(*wide, **tolerances(case, wanted))
 
 
-@pytest.mark.sampled(9)
+@pytest.mark.sampled(17)
 @pytest.mark.parametrize("name", CASES)
 def test_a_node_case(accelerator_or_cpu, tmp_path, name):
     try:

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import zoo
-from support import floats, python
+from support import floats, python, whole_only
 
 from pjrtctx import LoadError
 
@@ -60,6 +60,7 @@ def test_paddle_ocr(agrees, part, shapes):
 
 
 @download
+@whole_only
 def test_rapidocr_reads_the_same_text_through_our_session(tmp_path):
     page(128, 320).save(tmp_path / "page.png")
     code = """

@@ -72,6 +72,7 @@ def equinox_partition():
 MODELS = [nnx_model, nnx_state, linen_model, equinox_model, equinox_partition]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("make", MODELS)
 def test_one_file_with_the_weights(tmp_path, make):
     function, model, _ = make()
@@ -98,6 +99,7 @@ def test_a_checkpoint_binds_by_key_paths(cpu, tmp_path, make):
         np.testing.assert_allclose(result, function(model, IDS), atol=1e-5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("make", [linen_model, equinox_partition])
 def test_optax_steps_match_jaxs(cpu, tmp_path, make):
     import optax
