@@ -88,7 +88,8 @@ class Model:
         Raises:
             ArgumentError: An argument is missing, or has the wrong structure, shape or dtype.
         """
-        if kwargs or (results := self._start(args)) is None:
+        values = args if self._is_flat and not kwargs else self._flattened(args, kwargs)
+        if (results := self._start(values)) is None:
             if self._padded:
                 results = self._padded.run(self._converted(args, kwargs), on_device=True)
             else:
@@ -106,7 +107,8 @@ class Model:
             ArgumentError: An argument is missing, or has the wrong structure, shape or dtype.
             ExecutionError: The run failed on the device.
         """
-        if kwargs or (results := self._run(args)) is None:
+        values = args if self._is_flat and not kwargs else self._flattened(args, kwargs)
+        if (results := self._run(values)) is None:
             if self._padded:
                 results = self._padded.run(self._converted(args, kwargs), on_device=False)
             else:
@@ -199,7 +201,7 @@ class Model:
         return self._use(self._specializations.get_all(every, keep)[0])
 
     def _use(self, executable: Executable) -> Executable:
-        if self._is_flat and not self._padded and not self._specializations.static:
+        if not self._padded and not self._specializations.static:
             # The next call goes straight to the launcher, which checks the shapes.
             self._start, self._run = executable._start, executable._run
         return executable
