@@ -37,7 +37,7 @@ _FOREIGN = (
     (rb"\Z", "empty"),
     (rb"version https://git-lfs", "a Git LFS pointer: fetch the real file with `git lfs pull`"),
     (rb"(?i)\s*<(!doctype|html)", "a web page, as a failed download leaves"),
-    (rb"(?s).{8}\{\s*\"", "a safetensors file, which holds only weights"),
+    (rb"(?s).{5}\0{3}\{\s*\"", "a safetensors file, which holds only weights"),
     (rb"\x93NUMPY", _NPY),
     (rb"(?s)PK\x03\x04.*\.npy", "a NumPy npz archive, which holds only arrays"),
     (rb"(?s)PK\x03\x04.*keras_version", _KERAS),

@@ -19,6 +19,7 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
         (LFS, "git lfs pull"),
         (b"<!DOCTYPE html>" + b" " * 200, "web page"),
         (WEIGHTS, "holds only weights"),
+        (b'```json\n{"a": 1}\n```' * 20, "begins with b'```json"),
         (gzip.compress(MODEL), "compressed"),
         (b"\x80\x04" + b"." * 200, "pickle"),
         (b"\x08\x08\x12\x07pytorch" + bytes(200), "truncated or damaged ONNX"),
