@@ -85,10 +85,7 @@ def diagonals(x):
 
 FUNCTIONS |= {
     "exact gelu": (partial(nn.gelu, approximate=False), [X]),
-    "exp2 and log2 of integers": (
-        lambda x: jnp.floor(jnp.log2(jnp.exp2(x))),
-        [np.arange(-20.0, 20, dtype="f")],
-    ),
+    "exp2 and log2": (lambda x: jnp.log2(jnp.exp2(x) + 3), [X]),
     "complex exp2 and log2": (lambda x: jnp.log2(jnp.exp2(x) + 3), [X + 1j * Y]),
     "bfloat16": (lambda x: jnp.exp2(x) * 2, [X.astype("bfloat16")]),
     "attention": (lambda x: nn.dot_product_attention(x, x, x), [X.reshape(1, 4, 2, 3)]),

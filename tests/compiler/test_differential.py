@@ -41,3 +41,11 @@ def test_log2_of_every_bfloat16_power(cpu):
     np.testing.assert_array_equal(
         cpu.compile(lower(jax.lax.log2, powers)).run(powers)[0], exponents
     )
+
+
+@pytest.mark.skipif(not hasattr(jax.lax, "log2"), reason="only newer JAX writes it")
+def test_exp2_and_log2_are_exact_for_integers(cpu):
+    """Only as lowered text, because `jax.export` itself writes them with exp and log."""
+    x = np.arange(-20, 20, dtype=np.float32)
+    program = lower(lambda x: (jax.lax.exp2(x), jax.lax.log2(jax.lax.exp2(x))), x)
+    np.testing.assert_array_equal(cpu.compile(program).run(x), [np.ldexp(1.0, x.astype(int)), x])
