@@ -5,7 +5,7 @@ from fuzz.layers import layer_case
 from fuzz.runner import difference
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("seed", range(180))
 def test_a_random_layer(cpu, tmp_path, seed):
     case, kernel = layer_case(seed)
