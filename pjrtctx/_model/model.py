@@ -88,11 +88,11 @@ class Model:
         Raises:
             ArgumentError: An argument is missing, or has the wrong structure, shape or dtype.
         """
-        values = args if self._is_flat and not kwargs else self._flattened(args, kwargs)
-        if (results := self._start(values)) is None:
-            if self._padded:
-                results = self._padded.run(self._converted(args, kwargs), on_device=True)
-            else:
+        if self._padded:
+            results: Any = self._padded.run(self._converted(args, kwargs), on_device=True)
+        else:
+            values = args if self._is_flat and not kwargs else self._flattened(args, kwargs)
+            if (results := self._start(values)) is None:
                 executable, values = self._select(args, kwargs)
                 if (results := executable._start(values)) is None:
                     results = executable(*values)
@@ -107,11 +107,11 @@ class Model:
             ArgumentError: An argument is missing, or has the wrong structure, shape or dtype.
             ExecutionError: The run failed on the device.
         """
-        values = args if self._is_flat and not kwargs else self._flattened(args, kwargs)
-        if (results := self._run(values)) is None:
-            if self._padded:
-                results = self._padded.run(self._converted(args, kwargs), on_device=False)
-            else:
+        if self._padded:
+            results: Any = self._padded.run(self._converted(args, kwargs), on_device=False)
+        else:
+            values = args if self._is_flat and not kwargs else self._flattened(args, kwargs)
+            if (results := self._run(values)) is None:
                 executable, values = self._select(args, kwargs)
                 if (results := executable._run(values)) is None:
                     results = executable.run(*values)
