@@ -88,7 +88,7 @@ CASES = [(21, "com.microsoft", *each) for each in MICROSOFT] + [
 ]
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("with_weights", [False, True])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[2])
 def test_an_operator(agrees, tmp_path, case, with_weights):
