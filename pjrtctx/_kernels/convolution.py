@@ -2,7 +2,7 @@
 
 import math
 
-from pjrtctx._compiler.ir import arrays
+from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
@@ -42,8 +42,11 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
     fields |= {"items": groups, "a_item_stride": inputs, "item_columns": outputs // groups}
     fields |= _rows(window, image, inputs * groups, merged)
     is_packed = groups == 1 and (fields["layout"], fields["weight_type"]) == ("PANELS", "FLOAT32")
-    fields["is_for_winograd"] = is_packed and _suits_winograd(
-        window, image.type.shape[0], inputs, outputs
+    # Winograd's transforms round, so they would spoil a sum of whole numbers.
+    fields["is_for_winograd"] = (
+        is_packed
+        and _suits_winograd(window, image.type.shape[0], inputs, outputs)
+        and not _is_whole(op.operands[0])
     )
     size = image.type.shape[0] * int(fields["image_stride"])
     source, order = arrays.untransposed(image)
@@ -53,6 +56,11 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
         fields |= {"planes": source.type.shape[1], "lines": window.image[0]}
     scratch = [ir.RankedTensorType.get([size], ir.F32Type.get())] if fields["lines"] else []
     call.replace(op.result, "matmul", fields, [image, *operands], scratch)
+
+
+def _is_whole(image: Value) -> bool:
+    conversion = mlir.producer(arrays.untransposed(image)[0], "stablehlo.convert")
+    return conversion is not None and arrays.has_type(conversion.operands[0], "i32")
 
 
 def _suits_winograd(window: Window, images: int, inputs: int, outputs: int) -> bool:

@@ -4,7 +4,7 @@
    Every kernel sees its result as a matrix, whose columns are the last axis. */
 #pragma once
 
-#define SLOTS 8 /* tiles that the steps can set aside; epilogue.py has the same number */
+#define SLOTS 12 /* tiles that the steps can set aside; expressions.py has the same number */
 
 CHOICES(Operation, LOAD, SAVE, ADD, SUBTRACT, SUBTRACT_FROM, MULTIPLY, MULTIPLY_ADD, DIVIDE,
         DIVIDE_INTO, MAXIMUM, MINIMUM, LESS, GREATER, LESS_EQUAL, GREATER_EQUAL, EQUAL, AND, AND_NOT,

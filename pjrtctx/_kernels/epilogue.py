@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import NamedTuple
 
-from pjrtctx._compiler.ir import arrays, mlir
+from pjrtctx._compiler.ir import arrays, mlir, rounding
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
 from pjrtctx._kernels import expressions
 from pjrtctx._kernels.expressions import Fields, Node
@@ -101,6 +101,8 @@ def _node(
             accesses.append(access)
         else:
             return None
+    if name == "divide" and inputs[1].number is not None and rounding.is_rounded(op.result):
+        return Node("DIVIDE", *inputs)  # and not a product with the reciprocal
     return expressions.FORMULAS[name](*inputs)
 
 

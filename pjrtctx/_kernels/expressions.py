@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-SLOTS = 8  # epilogue.h has the same number
+SLOTS = 12  # epilogue.h has the same number
 SIGN_BIT = 0x8000_0000
 
 Fields = dict[str, int | str]

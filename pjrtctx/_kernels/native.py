@@ -7,10 +7,10 @@ from pjrtctx._kernels import _native
 INSTRUCTION_SET, PANEL_WIDTH, _exports = _native.instruction_set() or (None, 0, [])
 
 HANDLERS = {RESERVED_PREFIX + name: address for name, _, address in _exports if address}
-_MEMBERS = {name: members.replace(",", " ").split() for name, members, _ in _exports}
+MEMBERS = {name: members.replace(",", " ").split() for name, members, _ in _exports}
 _CHOICES = {
     member: number
-    for members in _MEMBERS.values()
+    for members in MEMBERS.values()
     for number, member in enumerate(members)
     if member.isupper()
 }
@@ -21,7 +21,7 @@ def struct(name: str, **fields: int | str) -> list[int]:
 
     A string stands for the member of an enum that has that name. A field that is left out is zero.
     """
-    values = [fields.pop(member, 0) for member in _MEMBERS[name]]
+    values = [fields.pop(member, 0) for member in MEMBERS[name]]
     if fields:
         raise TypeError(f"the struct {name} has no fields {list(fields)}")
     return [_CHOICES[value] if isinstance(value, str) else int(value) for value in values]

@@ -44,6 +44,13 @@ ERRATA = (
         _WINDOWS,
         padding.crop_before_window,
     ),
+    Erratum(
+        "",
+        "A convolution dilates an unpadded axis of its input by the size of its kernel",
+        "convolution",
+        padding.dilate_before_convolution,
+        fixed_in=NEVER,
+    ),
     Erratum("openxla/xla#48715", "A pad crops, and feeds a window", "pad", padding.crop_by_slicing),
     Erratum(
         "",
@@ -130,6 +137,13 @@ ERRATA = (
         "A constant integer is divided by zero",
         "divide remainder",
         arithmetic.keep_division,
+    ),
+    Erratum(
+        "",
+        "A float is divided by a constant, and the quotient is rounded or compared",
+        "divide",
+        arithmetic.keep_divisor,
+        fixed_in=NEVER,
     ),
     Erratum(
         "openxla/xla#46628 openxla/xla#41784",

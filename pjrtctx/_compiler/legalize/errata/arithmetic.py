@@ -2,7 +2,7 @@
 
 import math
 
-from pjrtctx._compiler.ir import arrays, mlir
+from pjrtctx._compiler.ir import arrays, mlir, rounding
 from pjrtctx._compiler.ir.arrays import filled, select
 from pjrtctx._compiler.ir.mlir import Operation, Value, compare, elementwise, ir, stablehlo
 from pjrtctx._compiler.ir.patterns import Op
@@ -72,6 +72,13 @@ def keep_division(op: Operation) -> None:
     is_integer = isinstance(op.result.type.element_type, ir.IntegerType)
     may_be_zero = is_integer and not arrays.splat(op.operands[1])
     if may_be_zero and all(map(barriers.may_be_constant, op.operands)):
+        barriers.hide_operand(op, 1)
+
+
+def keep_divisor(op: Operation) -> None:
+    """XLA multiplies by a constant's reciprocal, and `floor(41 * (1 / 41))` is 0."""
+    divisor = op.operands[1]
+    if _is_float(divisor) and barriers.may_be_constant(divisor) and rounding.is_rounded(op.result):
         barriers.hide_operand(op, 1)
 
 

@@ -41,6 +41,25 @@ def crop_before_window(op: Operation) -> None:
     op.attributes[name] = integers(np.where(cropped, 1, dilations).tolist())
 
 
+def dilate_before_convolution(op: Operation) -> None:
+    """XLA takes such an axis for one of groups, and aborts when it swaps the two operands."""
+    x, kernel = op.operands
+    numbers = stablehlo.ConvDimensionNumbers(op.attributes["dimension_numbers"])
+    axes = list(numbers.input_spatial_dimensions)
+    if not x.type.has_static_shape or max(factors := listed(op, "lhs_dilation"), default=1) == 1:
+        return
+    taps = np.take(kernel.type.shape, list(numbers.kernel_spatial_dimensions))
+    padding = np.reshape(listed(op, "padding", [0, 0] * len(axes)), (-1, 2))
+    strides = listed(op, "window_strides", [1] * len(axes))
+    is_affected = (taps == factors) & (taps - 1 == strides) & ~padding.any(axis=1)
+    if is_affected.any():
+        gaps, none = np.zeros(x.type.rank, np.int64), [0] * x.type.rank
+        gaps[axes] = (taps - 1) * is_affected
+        op.operands[0] = arrays.pad(x, arrays.filled(0, x, []), none, none, gaps.tolist())
+        op.attributes["lhs_dilation"] = integers(np.where(is_affected, 1, factors).tolist())
+        barriers.hide_operand(op, 0)
+
+
 def hide_pad_from_window(window: Operation) -> None:
     """XLA takes such a pair for a broadcast, whatever the window's own padding and dilation."""
     pads = (op for op in barriers.origins(window.operands[0]) if op.name == "stablehlo.pad")
