@@ -11,6 +11,7 @@ from pjrtctx._options import XlaOverride
 from pjrtctx._spec import Signature, TensorSpec, Tiling
 
 BYTECODE_MAGIC = b"ML\xefR"
+MAX_KNOWN_INPUT = 32  # elements; a larger input is data, and never part of a specialisation
 
 
 @dataclass(frozen=True, kw_only=True)

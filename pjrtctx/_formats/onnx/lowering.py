@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from pjrtctx import _tracing
-from pjrtctx._compiler.spec import CompileSpec, Cut, Lowered, NeedsValues
+from pjrtctx._compiler.spec import MAX_KNOWN_INPUT, CompileSpec, Cut, Lowered, NeedsValues
 from pjrtctx._errors import CompileError
 from pjrtctx._formats.onnx import description
 from pjrtctx._formats.onnx.source import OnnxSource
@@ -16,8 +16,7 @@ from pjrtctx._formats.onnx.translator import Translator
 from pjrtctx._formats.onnx.values import Bounded, Unknown, Value
 from pjrtctx._spec import TensorSpec
 
-# An input or a weight that is larger than this is data, and never part of a specialisation.
-MAX_KNOWN_INPUT, MAX_KNOWN_WEIGHTS = 32, 2**14  # elements
+MAX_KNOWN_WEIGHTS = 2**14  # elements
 
 
 def lower(source: OnnxSource, spec: CompileSpec) -> Lowered:
@@ -69,7 +68,7 @@ def _trace(
         for at, text in spec.known:
             known = np.frombuffer(bytes.fromhex(text), arrays[at].dtype)
             values[at] = known.reshape(arrays[at]._sizes)
-        translator = Translator(model, values[input_count:], is_eager, platform != "tpu")
+        translator = Translator(model, values[input_count:], is_eager, platform)
         results = translator.run({arrays[at].name: values[at] for at in range(input_count)})
         counts = []
         for at, result in enumerate(results):

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from pjrtctx._errors import CompileError, Error
-from pjrtctx._formats.onnx import bounded, functions, operators
+from pjrtctx._formats.onnx import bounded, functions, operators, precision
 from pjrtctx._formats.onnx.element_types import DTYPES
 from pjrtctx._formats.onnx.graphs import fuse_log_sum_exp, in_order, label, opsets_of, tensor_index
 from pjrtctx._formats.onnx.operators.table import Operator
@@ -38,15 +38,13 @@ class Translator:
         status: The lowest index of a check that has failed, or `PASSED`.
     """
 
-    def __init__(
-        self, model: Any, tensors: Sequence[Value], is_eager: bool, has_float64: bool
-    ) -> None:
+    def __init__(self, model: Any, tensors: Sequence[Value], is_eager: bool, platform: str) -> None:
         """With `is_eager`, JAX computes what NumPy cannot from known values, which is slow."""
         self._model, self._tensors, self._is_eager = model, tensors, is_eager
         self._functions = functions.local_functions(model)
         self._origins: dict[int, tuple[Value, int]] = {}
         self._read = 0  # the origins of all that the current node has read
-        self.has_float64 = has_float64
+        self.has_float64, self._on_cpu = platform != "tpu", platform == "cpu"
         self.checks: list[str] = []
         self.status: Value = PASSED
 
@@ -60,6 +58,7 @@ class Translator:
         """Returns a bit for each of the program's inputs that `value` depends on."""
         if isinstance(value, list):
             return _union(map(self.origins, value))
+        value = precision.held(value)
         if is_known(value) and not has_counts(value):
             return 0
         return self._origins.get(id(value), (None, self._read))[1]
@@ -82,22 +81,46 @@ class Translator:
             except Exception as error:  # whatever NumPy or JAX has against the node's inputs
                 reason = str(error).partition("\n")[0][:500] or type(error).__name__
                 raise CompileError(f"cannot translate {name}: {reason}") from error
-        return [scope.values[getattr(each, "name", each)] for each in graph.output]
+        types = (DTYPES.get(each.type.tensor_type.elem_type) for each in graph.output)
+        results = (scope.values[each.name] for each in graph.output)
+        return list(map(precision.narrowed, results, types))
 
     def _node(self, node: Any, scope: Scope, name: str) -> None:
         inputs = [scope.values[each] if each else None for each in node.input]
         outer, self._read = self._read, self.origins(inputs)
         try:
-            results = self._apply(node, inputs, scope, name)
+            results = self._in_float32(node, inputs, scope, name)
             if any(node.output[len(results) :]):
                 raise ValueError(f"only its first {len(results)} outputs are supported")
             for output, result in zip(node.output, results, strict=False):
                 scope.values[output] = (
                     np.asarray(result) if is_known(result) and result is not None else result
                 )
-                self._origins.setdefault(id(result), (result, self._read))
+                self._origins.setdefault(id(held := precision.held(result)), (held, self._read))
         finally:
             self._read |= outer
+
+    def _in_float32(
+        self, node: Any, inputs: list[Value], scope: Scope, name: str
+    ) -> Sequence[Value]:
+        domain, kind, _ = key = functions.key_of(node)
+        if (
+            key in self._functions
+            or kind == "Identity"
+            or not any(map(precision.is_narrow, inputs))
+        ):
+            return self._apply(node, inputs, scope, name)
+        operator = operators.TABLE.get((domain, kind))
+        given = precision.operands(operator, kind, inputs, self._on_cpu)
+        results = self._apply(node, given, scope, name)
+        named = {each.name: each.i for each in node.attribute}
+        stated = named.get("to") or named.get("output_dtype")
+        if kind == "Cast" and DTYPES.get(stated or 0) == inputs[0].dtype:
+            return inputs
+        if stated or (operator and operator.is_structural):
+            return results
+        results = precision.labelled(results, inputs)
+        return results if self._on_cpu else list(map(precision.narrowed, results))
 
     def _apply(self, node: Any, inputs: list[Value], scope: Scope, name: str) -> Sequence[Value]:
         given = {

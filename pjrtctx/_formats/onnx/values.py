@@ -39,6 +39,9 @@ class Bounded:
     def dtype(self) -> Any:
         return self.array.dtype
 
+    def astype(self, dtype: Any) -> "Bounded":
+        return Bounded(self.array.astype(dtype), self.axis, self.count)
+
     def is_real(self) -> Value:
         others = [axis for axis in range(len(self.shape)) if axis != self.axis]
         return jnp.expand_dims(jnp.arange(self.shape[self.axis]) < self.count, others)

@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from jax import lax
 
@@ -56,7 +57,9 @@ def divide(a: Value, b: Value, *, xp: Any, context: Context) -> Value:
 
 
 @elementwise("Mod")
-def modulo(a: Value, b: Value, *, fmod: int = 0, xp: Any) -> Value:
+def modulo(a: Value, b: Value, *, fmod: int = 0, xp: Any, context: Context) -> Value:
+    if a.dtype.kind in "iu":
+        context.require(b != 0, "an integer is divided by zero")
     if fmod or a.dtype.kind in "iu":
         return xp.fmod(a, b) if fmod else xp.mod(a, b)
     result = xp.mod(a, b)
@@ -67,9 +70,16 @@ def modulo(a: Value, b: Value, *, fmod: int = 0, xp: Any) -> Value:
 def power(x: Value, y: Value, *, xp: Any) -> Value:
     if xp is jnp and is_known(y) and y.size == 1 and y.ndim <= x.ndim and y.item() in (2, 3):
         return lax.integer_pow(x, int(y.item()))
-    if x.dtype.kind in "iu" and y.dtype.kind not in "iu":
+    if x.dtype.kind in "iu" and y.dtype.kind in "iu":
+        # A negative power of a whole number is a fraction, which truncates, unless that is 1 or -1.
+        whole = xp.power(x, xp.where(y < 0, y % 2, y).astype(x.dtype))
+        return xp.where((y < 0) & (abs(x) != 1), 0, whole).astype(x.dtype)
+    if x.dtype.kind in "iu":
         return xp.power(x.astype(np.float64), y).astype(x.dtype)
-    return xp.power(x, y.astype(x.dtype))
+    if y.dtype.itemsize < x.dtype.itemsize or y.dtype == x.dtype:
+        return xp.power(x, y.astype(x.dtype))
+    result = xp.power(x, y.astype(x.dtype))  # in which a large exponent may have become even
+    return xp.where(y % 2 == 1, xp.copysign(result, x), result)
 
 
 @elementwise("BitShift")
@@ -85,8 +95,16 @@ def is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1)
 
 @elementwise("Clip")
 def clip(x: Value, min: Value = None, max: Value = None, *, xp: Any) -> Value:
-    x = x if min is None else xp.maximum(x, xp.asarray(min, x.dtype).reshape(()))
-    return x if max is None else xp.minimum(x, xp.asarray(max, x.dtype).reshape(()))
+    """A missing bound is the type's last finite number, and a bound of NaN has no effect."""
+    limits = (ml_dtypes.iinfo if x.dtype.kind in "iu" else ml_dtypes.finfo)(x.dtype)
+
+    def bound(given: Value, missing: Any, for_nan: float) -> Value:
+        own: Any = jnp if hasattr(given, "dtype") and not is_known(given) else np
+        given = own.asarray(missing if given is None else given, x.dtype).reshape(())
+        return given if x.dtype.kind in "iu" else own.where(given != given, for_nan, given)
+
+    low, high = bound(min, limits.min, -np.inf), bound(max, limits.max, np.inf)
+    return xp.minimum(xp.maximum(x, low), high).astype(x.dtype)
 
 
 @elementwise("Erf")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pjrtctx._formats.onnx.operators.indexing import checked, take
+from pjrtctx._formats.onnx.operators.indexing import look_up, take
 from pjrtctx._formats.onnx.operators.normalization import widened
 from pjrtctx._formats.onnx.operators.quantization import matmul_to_float
 from pjrtctx._formats.onnx.operators.table import (
@@ -38,7 +38,10 @@ def _attend(q: Value, k: Value, v: Value, scale: float, adjust: Callable[[Value]
     return y.swapaxes(1, 2).reshape(batch, length, -1).astype(q.dtype)
 
 
-def _masked(scores: Value, mask: Value, bias: Value, is_causal: int, filter_value: float) -> Value:
+def _masked(
+    scores: Value, mask: Value, bias: Value, past: int | None, filter_value: float
+) -> Value:
+    """If the attention is causal, `past` is the number of keys that come before the first query."""
     batch, _, length, total = scores.shape
     keys = np.arange(total)
     scores = scores if bias is None else scores + bias
@@ -49,8 +52,10 @@ def _masked(scores: Value, mask: Value, bias: Value, is_causal: int, filter_valu
         refuse(mask_of_this_shape=int(mask.ndim not in (2, 3)))
         mask = mask[:, None, None] if mask.ndim == 2 else mask[:, None]
         scores += jnp.where(mask > 0, 0, filter_value).astype(scores.dtype)
-    if is_causal and length > 1:
-        is_seen = jnp.arange(total) <= jnp.arange(total - length, total)[:, None]
+    if past is not None and length > 1:
+        queries = jnp.arange(length)[:, None]
+        # If there are more new keys than queries, the last query sees them all.
+        is_seen = (jnp.arange(total) <= queries + past) | (queries == length - 1)
         scores = jnp.where(is_seen, scores, jnp.finfo(scores.dtype).min)
     return scores
 
@@ -75,7 +80,8 @@ def _self_attend(
     q, k, v = (_split_heads(each, num_heads) for each in parts)
     if past is not None:
         k, v = jnp.concatenate([past[0], k], axis=2), jnp.concatenate([past[1], v], axis=2)
-    y = _attend(q, k, v, scale, lambda s: _masked(s, mask, bias, unidirectional, mask_filter_value))
+    before = k.shape[2] - q.shape[2] if unidirectional else None
+    y = _attend(q, k, v, scale, lambda s: _masked(s, mask, bias, before, mask_filter_value))
     return y, jnp.stack([k, v]) if k.shape == v.shape else None
 
 
@@ -148,7 +154,7 @@ def multi_head_attention(
         _masked,
         mask=mask,
         bias=attention_bias,
-        is_causal=unidirectional,
+        past=(0 if past_k is None else past_k.shape[2]) if unidirectional else None,
         filter_value=mask_filter_value,
     )
     return _attend(q, k, v, scale, adjust), k, v
@@ -157,8 +163,8 @@ def multi_head_attention(
 def _rotated(
     x: Value, positions: Value, cos: Value, sin: Value, interleaved: int, context: Context
 ) -> Value:
-    rows, half = checked(positions, len(cos), context), cos.shape[1]
-    cos, sin = take(cos, rows, 0)[:, None], take(sin, rows, 0)[:, None]
+    half = cos.shape[1]
+    cos, sin = look_up(cos, positions, context)[:, None], take(sin, positions, 0)[:, None]
     if interleaved:
         a, b = jnp.moveaxis(x[..., : 2 * half].reshape(*x.shape[:-1], half, 2), -1, 0)
     else:
@@ -233,6 +239,8 @@ def group_query_attention(
     positions = starts + np.arange(length, dtype=np.int32)
     if do_rotary:
         places = positions if position_ids is None else position_ids
+        if position_ids is not None and length == total:  # a first prompt uses only the first id
+            places = position_ids[:1, :1] + np.arange(length)
         q, k = (_rotated(x, places, cos, sin, rotary_interleaved, context) for x in (q, k))
 
     def appended(past: Value, new: Value) -> Value:

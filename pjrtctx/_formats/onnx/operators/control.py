@@ -53,6 +53,7 @@ def branch(
 def loop(
     trips: Value = None, condition: Value = None, *states: Value, body: Any, context: Context
 ) -> tuple[Value, ...]:
+    condition = np.array(True) if condition is None else condition  # the body can still stop it
     attempts = [_rolled, _unrolled]
     if trips is not None and is_known(trips) and trips.item() <= FEW_ITERATIONS:
         attempts.reverse()
@@ -62,20 +63,27 @@ def loop(
         return attempts[1](trips, condition, states, body, context)
 
 
+def _iteration(body: Any, index: Value, states: Sequence[Value]) -> list[Value]:
+    """The body gets its index and its condition in the ranks that it declares."""
+    shapes = ([1] * len(each.type.tensor_type.shape.dim) for each in body.graph.input)
+    results: list[Value] = body(index.reshape(next(shapes)), np.ones(next(shapes), bool), *states)
+    return results
+
+
 def _unrolled(
     trips: Value, condition: Value, states: Sequence[Value], body: Any, context: Context
 ) -> tuple[Value, ...]:
     limit = math.inf if trips is None else context.known(trips).item()
-    goes_on, rows = np.array(True) if condition is None else condition, list[Any]()
-    while len(rows) < limit and (condition is None or context.known(goes_on).item()):
+    goes_on, rows = condition, list[Any]()
+    while len(rows) < limit and context.known(goes_on).item():
         if len(rows) == MAX_UNROLLED:
             raise ValueError(f"it must be unrolled, and has over {MAX_UNROLLED} iterations")
-        goes_on, *results = body(np.array(len(rows)), goes_on, *states)
+        goes_on, *results = _iteration(body, np.array(len(rows)), states)
         states = results[: len(states)]
         rows.append(results[len(states) :])
     if not rows:
         _, (_, *results) = jax.eval_shape(
-            lambda: context.nested(np.int32(0), body, np.array(0), goes_on, *states)
+            lambda: context.nested(np.int32(0), _iteration, body, np.array(0), states)
         )
         return *states, *(
             jnp.zeros((0, *each.shape), each.dtype) for each in results[len(states) :]
@@ -88,13 +96,14 @@ def _rolled(
     trips: Value, condition: Value, states: Sequence[Value], body: Any, context: Context
 ) -> tuple[Value, ...]:
     translator, count, states = context.translator, len(states), _tensors(states)
-    first = np.array(True) if condition is None else condition
-    may_stop = [not (is_known(first) and first.all())]
+    may_stop = [not (is_known(condition) and condition.all())]
 
     def step(index: Value, states: Sequence[Value]) -> tuple[Value, list[Value], list[Value]]:
-        goes_on, *results = body(index, np.ones(first.shape, bool), *states)
-        may_stop.append(condition is not None and not (is_known(goes_on) and goes_on.all()))
-        goes_on = jnp.asarray(goes_on).reshape(()) | (condition is None)
+        goes_on, *results = _iteration(body, index, states)
+        may_stop.append(not (is_known(goes_on) and goes_on.all()))
+        if trips is None and not any(may_stop):
+            raise ValueError("it has no trip count, and its condition is always true")
+        goes_on = jnp.asarray(goes_on).reshape(())
         return goes_on, _tensors(results[:count]), _tensors(results[count:])
 
     stacks = []
@@ -118,7 +127,7 @@ def _rolled(
     def continues(carried: tuple[Value, ...]) -> Value:
         return carried[1] if trips is None else carried[1] & (carried[0] < trips.reshape(()))
 
-    start = np.int64(0), first.reshape(()), translator.status, states, stacks
+    start = np.int64(0), condition.reshape(()), translator.status, states, stacks
     done, _, translator.status, states, stacks = lax.while_loop(continues, iterate, start)
     return *states, *(Bounded(each, 0, done) if any(may_stop) else each for each in stacks)
 

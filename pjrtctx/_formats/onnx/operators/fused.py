@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from pjrtctx._formats.onnx.operators import arithmetic
-from pjrtctx._formats.onnx.operators.indexing import gather
+from pjrtctx._formats.onnx.operators.indexing import look_up
 from pjrtctx._formats.onnx.operators.linear import gemm
 from pjrtctx._formats.onnx.operators.normalization import group_norm, layer_norm, rms_norm
 from pjrtctx._formats.onnx.operators.quantization import dequantize
@@ -20,6 +20,8 @@ from pjrtctx._formats.onnx.operators.table import (
     Context,
     elementwise,
     operator,
+    require_fit,
+    require_shape,
 )
 from pjrtctx._formats.onnx.operators.windows import convolution
 from pjrtctx._formats.onnx.values import Value
@@ -93,11 +95,13 @@ def fused_matmul(
 
 @operator("BiasGelu", MICROSOFT)
 def bias_gelu(x: Value, bias: Value) -> Value:
+    require_shape("bias", bias, x.shape[-1:])
     return arithmetic.gelu(x + bias)
 
 
 @operator("FastGelu", MICROSOFT)
 def fast_gelu(x: Value, bias: Value = None) -> Value:
+    require_shape("bias", bias, x.shape[-1:])
     return arithmetic.gelu(x if bias is None else x + bias, approximate="tanh")
 
 
@@ -138,6 +142,14 @@ def activated_group_norm(
     return jnp.moveaxis(jax.nn.silu(y) if activation else y, 1, axis).astype(x.dtype)
 
 
+def _with_skip(x: Value, skip: Value, scale: Value, bias: Value) -> Value:
+    require_fit("skip", skip, x.shape)
+    require_shape("skip", skip, skip.shape[:-1] + x.shape[-1:])
+    require_shape("scale", scale, x.shape[-1:])
+    require_shape("bias", bias, x.shape[-1:])
+    return (x if bias is None else x + bias) + skip
+
+
 @operator("SkipLayerNormalization", MICROSOFT)
 def skip_layer_norm(
     x: Value,
@@ -148,7 +160,7 @@ def skip_layer_norm(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Value, ...]:
-    total = (x if bias is None else x + bias) + skip
+    total = _with_skip(x, skip, scale, bias)
     return *layer_norm(total, scale, shift, epsilon=epsilon), total
 
 
@@ -156,7 +168,7 @@ def skip_layer_norm(
 def skip_rms_norm(
     x: Value, skip: Value, scale: Value, bias: Value = None, *, epsilon: float = 1e-12
 ) -> tuple[Value, ...]:
-    total = (x if bias is None else x + bias) + skip
+    total = _with_skip(x, skip, scale, bias)
     y, factor = rms_norm(total, scale, epsilon=epsilon)
     return y, jnp.zeros_like(factor), factor, total
 
@@ -180,8 +192,7 @@ def embed_layer_norm(
     positions = np.arange(ids.shape[1]) if positions is None else positions
     pairs = (word_table, ids), (position_table, positions), (segment_table, segments)
     total = reduce(
-        jnp.add,
-        (gather(table, rows, xp=jnp, context=context) for table, rows in pairs if rows is not None),
+        jnp.add, (look_up(table, rows, context) for table, rows in pairs if rows is not None)
     )
     lengths = (
         jnp.zeros(len(ids), np.int32) if mask is None else (mask == 1).sum(axis=1, dtype=np.int32)

@@ -9,7 +9,9 @@ from jax import lax
 from pjrtctx._formats.onnx.operators.table import (
     MICROSOFT,
     Context,
+    movement,
     operator,
+    require_shape,
 )
 from pjrtctx._formats.onnx.values import Known, Value, is_known
 
@@ -27,7 +29,13 @@ def take(x: Value, indices: Value, axis: int) -> Value:
     )
 
 
-@operator("Gather")
+def look_up(table: Value, rows: Value, context: Context) -> Value:
+    """Gathers rows by ids, which unlike indices cannot count from the end."""
+    context.require((rows >= 0) & (rows < len(table)), "an id is out of range")
+    return take(table, rows, 0)
+
+
+@movement("Gather")
 def gather(x: Value, indices: Value, *, axis: int = 0, xp: Any, context: Context) -> Value:
     indices = checked(indices, x.shape[axis], context)
     if xp is np:
@@ -48,7 +56,7 @@ def _along_axis(x: Value, indices: Value, axis: int, context: Context) -> tuple[
     return tuple(places)
 
 
-@operator("GatherElements")
+@movement("GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int = 0, xp: Any, context: Context) -> Value:
     return xp.asarray(x)[_along_axis(x, indices, axis, context)]
 
@@ -61,8 +69,8 @@ def _by_tuples(x: Value, indices: Value, batch: int, context: Context) -> tuple[
     )
 
 
-@operator("GatherND")
-@operator("GatherND", MICROSOFT)
+@movement("GatherND")
+@movement("GatherND", MICROSOFT)
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0, xp: Any, context: Context) -> Value:
     if not indices.shape[-1]:
         whole = x.reshape(
@@ -100,6 +108,7 @@ def scatter_elements(
     xp: Any,
     context: Context,
 ) -> Value:
+    require_shape("updates", updates, indices.shape)
     return _scatter(x, _along_axis(x, indices, axis, context), updates, reduction, xp)
 
 
@@ -107,13 +116,14 @@ def scatter_elements(
 def scatter_nd(
     x: Value, indices: Value, updates: Value, *, reduction: str = "none", xp: Any, context: Context
 ) -> Value:
+    require_shape("updates", updates, indices.shape[:-1] + x.shape[indices.shape[-1] :])
     if not indices.shape[-1]:  # each update is of the whole array
         places = (np.zeros(indices.shape[:-1], np.int64),)
         return _scatter(x[None], places, updates, reduction, xp)[0]
     return _scatter(x, _by_tuples(x, indices, 0, context), updates, reduction, xp)
 
 
-@operator("TensorScatter")
+@movement("TensorScatter")
 def tensor_scatter(
     cache: Value,
     update: Value,
@@ -134,16 +144,25 @@ def tensor_scatter(
     return jnp.moveaxis(moved.set(jnp.moveaxis(update, axis, 1)), 1, axis)
 
 
-@operator("OneHot")
+@movement("OneHot")
 def one_hot(indices: Value, depth: Known, values: Value, *, axis: int = -1) -> Value:
     size, indices = int(depth.item()), jnp.asarray(indices, np.int64)
     is_hot = jnp.where(indices < 0, indices + size, indices)[..., None] == jnp.arange(size)
     return jnp.where(jnp.moveaxis(is_hot, -1, axis), values[1], values[0])
 
 
-@operator("ReverseSequence")
-def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+def check_lengths(lengths: Value, x: Value, context: Context) -> None:
+    """Checks the lengths of the sequences in `x`, whose first axes are the time and the batch."""
+    require_shape("list of sequence lengths", lengths, x.shape[1:2])
+    context.require((lengths >= 0) & (lengths <= len(x)), "a sequence length is out of range")
+
+
+@movement("ReverseSequence")
+def reverse_sequence(
+    x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0, context: Context
+) -> Value:
     x = jnp.moveaxis(x, (time_axis, batch_axis), (0, 1))
+    check_lengths(lengths, x, context)
     steps = np.arange(len(x))[:, None]
     x = x[jnp.where(steps < lengths, lengths - 1 - steps, steps), np.arange(x.shape[1])]
     return jnp.moveaxis(x, (0, 1), (time_axis, batch_axis))

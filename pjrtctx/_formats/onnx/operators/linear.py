@@ -5,16 +5,18 @@ import numpy as np
 
 from pjrtctx._formats.onnx.operators.table import (
     operator,
+    product,
+    require_fit,
 )
 from pjrtctx._formats.onnx.values import Value
 
 
-@operator("MatMul")
+@product("MatMul")
 def matmul(a: Value, b: Value) -> Value:
     return jnp.matmul(a, b)
 
 
-@operator("Gemm")
+@product("Gemm")
 def gemm(
     a: Value,
     b: Value,
@@ -25,12 +27,20 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    y = jnp.matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
-    y = y if alpha == 1 else y * alpha
-    return (y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)).astype(a.dtype)
+    wide = np.float32 if a.dtype.itemsize < 4 and a.dtype.kind not in "iu" else a.dtype
+    left, right = a.mT if transA and a.ndim > 1 else a, b.T if transB else b
+    y = _scaled(jnp.matmul(left, right, preferred_element_type=wide), alpha)
+    require_fit("bias", c, y.shape)
+    return (y if c is None or beta == 0 else y + _scaled(c.astype(wide), beta)).astype(a.dtype)
 
 
-@operator("Einsum")
+def _scaled(x: Value, factor: float) -> Value:
+    if x.dtype.kind in "iu":  # float32 would lose digits
+        return x * int(factor) if factor == int(factor) else x.astype(np.float64) * factor
+    return x if factor == 1 else x * factor
+
+
+@product("Einsum")
 def einsum(*inputs: Value, equation: str) -> Value:
     return jnp.einsum(equation.replace(" ", ""), *inputs).astype(inputs[0].dtype)
 

@@ -15,6 +15,8 @@ from pjrtctx._formats.onnx.operators.table import (
     MICROSOFT,
     Context,
     operator,
+    require_fit,
+    require_shape,
 )
 from pjrtctx._formats.onnx.values import Value
 
@@ -75,6 +77,8 @@ def batch_norm(
     training_mode: int = 0,
     spatial: int = 1,
 ) -> tuple[Value, ...]:
+    for name, each in (("scale", scale), ("bias", bias), ("mean", mean), ("variance", variance)):
+        require_shape(name, each, (x.shape[1:2] if spatial else x.shape[1:]) or [1])
     running: tuple[Value, ...] = ()
     if training_mode:
         axes = 0, *range(2, x.ndim)
@@ -89,6 +93,8 @@ def batch_norm(
 
 @operator("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    require_shape("scale", scale, x.shape[1:2])
+    require_shape("bias", bias, x.shape[1:2])
     normal, _, _ = standardized(x, range(2, x.ndim), epsilon)
     return normal * per_channel(scale, x.ndim) + per_channel(bias, x.ndim)
 
@@ -103,7 +109,10 @@ def group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    normal, _, _ = standardized(x.reshape(len(x), num_groups, -1), [2], epsilon)
+    require_shape("scale", scale, x.shape[1:2], [num_groups])
+    require_shape("bias", bias, scale.shape)
+    grouped = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    normal, _, _ = standardized(grouped, range(2, grouped.ndim), epsilon)
     # Opset 18 has a scale for each group, and later ones have one for each channel.
     scale, bias = (jnp.repeat(each, x.shape[1] // len(each)) for each in (scale, bias))
     return normal.reshape(x.shape) * per_channel(scale, x.ndim) + per_channel(bias, x.ndim)
@@ -119,6 +128,8 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Value, Value, Value]:
+    require_fit("scale", scale, x.shape)
+    require_fit("bias", bias, x.shape)
     normal, mean, factor = standardized(x, range(axis % x.ndim, x.ndim), epsilon)
     y = normal * scale if bias is None else normal * scale + bias
     return y, mean.astype(DTYPES[stash_type]), factor.astype(DTYPES[stash_type])
@@ -129,6 +140,7 @@ def layer_norm(
 def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Value, Value]:
+    require_fit("scale", scale, x.shape)
     wide, axes = widened(x), tuple(range(axis % x.ndim, x.ndim))
     factor = lax.rsqrt((wide * wide).mean(axes, keepdims=True) + epsilon)
     return (wide * factor).astype(scale.dtype) * scale, factor

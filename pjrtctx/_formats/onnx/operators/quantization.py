@@ -26,7 +26,12 @@ from pjrtctx._formats.onnx.operators.table import (
     operator,
     refuse,
 )
-from pjrtctx._formats.onnx.operators.windows import average_pool, convolution, global_average_pool
+from pjrtctx._formats.onnx.operators.windows import (
+    Window,
+    average_pool,
+    convolution,
+    global_average_pool,
+)
 from pjrtctx._formats.onnx.values import Value, is_known
 
 
@@ -126,9 +131,8 @@ def integer_convolution(
     x, w = _centred(x, x_zero, 1), _centred(w, w_zero, 0)
     if math.prod(w.shape[1:]) <= 256:  # float32 holds such sums exactly, and every device has it
         with jax.default_matmul_precision("highest"):
-            return convolution(x.astype(np.float32), w.astype(np.float32), **geometry).astype(
-                np.int32
-            )
+            sums = convolution(x.astype(np.float32), w.astype(np.float32), **geometry)
+        return sums.astype(np.int32)
     return convolution(x, w, **geometry)
 
 
@@ -229,7 +233,7 @@ def quantized_gemm(
 
 @operator("DynamicQuantizeLSTM", MICROSOFT)
 def quantized_lstm(
-    x: Value, w: Value, r: Value, *others: Value, **attributes: Any
+    x: Value, w: Value, r: Value, *others: Value, context: Context, **attributes: Any
 ) -> tuple[Value, ...]:
     """Only the weights are quantised here, which is closer to the original model."""
     *states, w_scale, w_zero, r_scale, r_zero = others
@@ -239,7 +243,8 @@ def quantized_lstm(
             (q.astype(np.float32) - zero.reshape(len(q), 1, -1)) * scale.reshape(len(q), 1, -1)
         ).mT
 
-    return lstm(x, weight(w, w_scale, w_zero), weight(r, r_scale, r_zero), *states, **attributes)
+    weights = weight(w, w_scale, w_zero), weight(r, r_scale, r_zero)
+    return lstm(x, *weights, *states, context=context, **attributes)
 
 
 def _in_floats(function: Callable[..., Value], count: int) -> Callable[..., Value]:
@@ -261,6 +266,14 @@ def _softmax(x: Value, *, opset: int, axis: int = -1) -> Value:
     return jax.nn.softmax(x, axis if opset >= 13 else tuple(range(axis % x.ndim, x.ndim)))
 
 
+def _average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Value:
+    """Unlike AveragePool, this also counts what `ceil_mode` lets hang over the padding."""
+    if not count_include_pad:
+        return average_pool(x, **geometry)
+    window = Window.of_pool(x, **geometry)
+    return window.pool(x, 0, lax.add) / math.prod(window.kernel)
+
+
 def _mean(x: Value, *, axes: Sequence[int], keepdims: int = 1) -> Value:
     return x.mean(tuple(axes), keepdims=bool(keepdims))
 
@@ -270,7 +283,7 @@ for _name, _function, _count in (
     ("Mul", jnp.multiply, 2),
     ("Sigmoid", arithmetic.sigmoid, 1),
     ("LeakyRelu", arithmetic.leaky_relu, 1),
-    ("AveragePool", average_pool, 1),
+    ("AveragePool", _average_pool, 1),
     ("GlobalAveragePool", global_average_pool, 1),
     ("Softmax", _softmax, 1),
     ("ReduceMean", _mean, 1),

@@ -9,8 +9,11 @@ import numpy as np
 from jax import lax
 
 from pjrtctx._formats.onnx.operators import arithmetic
+from pjrtctx._formats.onnx.operators.indexing import check_lengths
 from pjrtctx._formats.onnx.operators.table import (
+    Context,
     operator,
+    require_shape,
 )
 from pjrtctx._formats.onnx.values import Value
 
@@ -78,12 +81,17 @@ def _run(
     direction: str = "forward",
     hidden_size: int = 0,
     layout: int = 0,
+    context: Context,
 ) -> tuple[Value, ...]:
     if layout:
         x, initial = x.swapaxes(0, 1), [None if s is None else s.swapaxes(0, 1) for s in initial]
     functions = _activations(
         activations or list(defaults) * len(w), activation_alpha, activation_beta
     )
+    for state in initial:
+        require_shape("initial state", state, [len(w), x.shape[1], size])
+    if lengths is not None:
+        check_lengths(lengths, x, context)
     is_live = None if lengths is None else (np.arange(len(x))[:, None] < lengths)[..., None]
 
     def run(way: int) -> tuple[Value, ...]:
@@ -100,6 +108,8 @@ def _run(
         first = [jnp.zeros((x.shape[1], size), x.dtype) if s is None else s[way] for s in initial]
         is_reverse = way == 1 or direction == "reverse"
         last, ys = lax.scan(step, first, (gates, is_live), reverse=is_reverse, unroll=len(x) == 1)
+        if lengths is not None:  # an empty sequence ends with zeros, and not as it began
+            last = [jnp.where(lengths[:, None] > 0, each, 0) for each in last]
         return ys, *last
 
     y, *states = (jnp.stack(parts) for parts in zip(*map(run, range(len(w))), strict=True))
@@ -123,6 +133,7 @@ def rnn(
     h: Value = None,
     *,
     clip: float | None = None,
+    context: Context,
     **common: Any,
 ) -> tuple[Value, ...]:
     def cell(
@@ -130,7 +141,7 @@ def rnn(
     ) -> list[Value]:
         return [f[0](_clipped(gates + _recurrence(states[0], r, bias, way), clip))]
 
-    return _run(cell, ["Tanh"], x, w, bias, lengths, [h], r.shape[2], **common)
+    return _run(cell, ["Tanh"], x, w, bias, lengths, [h], r.shape[2], context=context, **common)
 
 
 @operator("GRU")
@@ -144,6 +155,7 @@ def gru(
     *,
     clip: float | None = None,
     linear_before_reset: int = 0,
+    context: Context,
     **common: Any,
 ) -> tuple[Value, ...]:
     size = r.shape[2]
@@ -162,7 +174,9 @@ def gru(
         )
         return [(1 - update) * f[1](_clipped(gates[:, last] + past, clip)) + update * h]
 
-    return _run(cell, ["Sigmoid", "Tanh"], x, w, bias, lengths, [h], size, **common)
+    return _run(
+        cell, ["Sigmoid", "Tanh"], x, w, bias, lengths, [h], size, context=context, **common
+    )
 
 
 @operator("LSTM")
@@ -178,6 +192,7 @@ def lstm(
     *,
     clip: float | None = None,
     input_forget: int = 0,
+    context: Context,
     **common: Any,
 ) -> tuple[Value, ...]:
     def cell(
@@ -195,5 +210,14 @@ def lstm(
         return [gate(1, c) * f[2](c), c]
 
     return _run(
-        cell, ["Sigmoid", "Tanh", "Tanh"], x, w, bias, lengths, [h, c], r.shape[2], **common
+        cell,
+        ["Sigmoid", "Tanh", "Tanh"],
+        x,
+        w,
+        bias,
+        lengths,
+        [h, c],
+        r.shape[2],
+        context=context,
+        **common,
     )

@@ -31,9 +31,20 @@ IDENTITIES: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def _real(x: Value) -> Value:
+    return x.astype(np.float64) if x.dtype.kind in "iu" else x
+
+
+def _mean(xp: Any, x: Value, **how: Any) -> Value:
+    """The mean of nothing is 0, as in ONNX Runtime."""
+    total = xp.sum(x, **how)
+    count = max(x.size // max(total.size, 1), 1)
+    return (total - xp.fmod(total, count)) // count if x.dtype.kind in "iu" else total / count
+
+
 def log_sum_exp(x: Value, axis: Any, keepdims: bool) -> Value:
     """The largest term is left out of the sum, so that it cannot round the others away."""
-    x = jnp.asarray(x, np.float64 if x.dtype.kind in "iu" else x.dtype)
+    x = jnp.asarray(_real(x))
     top = jnp.max(x, axis, keepdims=True, initial=-np.inf)
     rest = jnp.where(x == top, 0, jnp.exp(x - top)).sum(axis, keepdims=True)
     total = top + jnp.log1p(rest + ((x == top).sum(axis, dtype=x.dtype, keepdims=True) - 1))
@@ -45,10 +56,10 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceSum": lambda xp, x, **how: xp.sum(x, **how),
     "ReduceSumSquare": lambda xp, x, **how: xp.sum(x * x, **how),
     "ReduceL1": lambda xp, x, **how: xp.sum(abs(x), **how),
-    "ReduceL2": lambda xp, x, **how: xp.sqrt(xp.sum(x * x, **how)),
-    "ReduceLogSum": lambda xp, x, **how: xp.log(xp.sum(x, **how)),
+    "ReduceL2": lambda xp, x, **how: xp.sqrt(xp.sum(_real(x) * _real(x), **how)),
+    "ReduceLogSum": lambda xp, x, **how: xp.log(xp.sum(_real(x), **how)),
     "ReduceLogSumExp": lambda xp, x, **how: log_sum_exp(x, **how),
-    "ReduceMean": lambda xp, x, **how: xp.mean(x, **how),
+    "ReduceMean": _mean,
     "ReduceProd": lambda xp, x, **how: xp.prod(x, **how),
     "ReduceMax": lambda xp, x, **how: xp.max(x, initial=lowest(x.dtype), **how),
     "ReduceMin": lambda xp, x, **how: xp.min(x, initial=highest(x.dtype), **how),
@@ -61,8 +72,14 @@ def _reduction(function: Callable[..., Value]) -> Callable[..., Value]:
     ) -> Value:
         listed = () if axes is None else tuple({axis % x.ndim for axis in integers(axes)})
         axis = listed if listed or noop_with_empty_axes else None
-        wide = x.astype(np.float32) if x.dtype.name in ("float16", "bfloat16") else x
-        return function(xp, wide, axis=axis, keepdims=bool(keepdims)).astype(x.dtype)
+        how = {"axis": axis, "keepdims": bool(keepdims)}
+        if x.dtype.kind not in "iu" or x.dtype.itemsize == 8:
+            return function(xp, x, **how).astype(x.dtype)
+        limits = np.iinfo(x.dtype)  # at which ONNX Runtime saturates
+        if function in (_REDUCTIONS["ReduceMax"], _REDUCTIONS["ReduceMin"]):
+            return function(xp, x, **how)
+        wide = function(xp, x.astype(np.int64), **how)
+        return xp.clip(wide, limits.min, limits.max).astype(x.dtype)
 
     return apply
 
@@ -102,6 +119,11 @@ def top_k(
     x: Value, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
     x = jnp.moveaxis(x, axis, -1)
-    turn = jnp.asarray if largest else jnp.invert if x.dtype.kind in "iu" else jnp.negative
-    values, places = lax.top_k(turn(x), integers(k)[0])
-    return jnp.moveaxis(turn(values), -1, axis), jnp.moveaxis(places, -1, axis).astype(np.int64)
+    if x.dtype.kind in "iu":
+        keys = x if largest else jnp.invert(x)
+    else:  # XLA would put -0 below 0, and order NaNs by their sign. NaN counts as the largest.
+        keys = jnp.where(x == 0, 0, x if largest else -x)
+        keys = jnp.where(x != x, np.copysign(np.nan, largest - 0.5).astype(x.dtype), keys)
+    places = lax.top_k(keys, integers(k)[0])[1]
+    values = jnp.take_along_axis(x, places, -1, mode="clip")
+    return jnp.moveaxis(values, -1, axis), jnp.moveaxis(places, -1, axis).astype(np.int64)

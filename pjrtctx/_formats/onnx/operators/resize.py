@@ -16,9 +16,11 @@ from pjrtctx._formats.onnx.operators.table import (
 )
 from pjrtctx._formats.onnx.values import Known, Value
 
+TIE = 1e-6  # ONNX Runtime takes a place that is this near to a half for a half
+
 _NEAREST: dict[str, Callable[[Any], Any]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.floor(x) + (x - np.floor(x) - 0.5 > TIE),
+    "round_prefer_ceil": lambda x: np.floor(x) + (x - np.floor(x) - 0.5 >= -TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }

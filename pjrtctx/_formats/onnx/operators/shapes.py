@@ -12,7 +12,9 @@ from pjrtctx._formats.onnx.operators.casts import dtype_of
 from pjrtctx._formats.onnx.operators.table import (
     MICROSOFT,
     Context,
+    movement,
     operator,
+    require_shape,
     structural,
 )
 from pjrtctx._formats.onnx.values import Known, Value, integers
@@ -76,60 +78,63 @@ def arange(start: Known, limit: Known, delta: Known, *, stash_type: int = 1, xp:
     return (xp.arange(count, dtype=wide) * wide.type(step) + wide.type(first)).astype(start.dtype)
 
 
-@operator("Reshape")
+@movement("Reshape")
 def reshape(x: Value, shape: Known, *, allowzero: int = 0, xp: Any) -> Value:
     sizes = [n if n or allowzero else x.shape[axis] for axis, n in enumerate(integers(shape))]
     return xp.reshape(x, sizes)
 
 
-@operator("Flatten")
+@movement("Flatten")
 def flatten(x: Value, *, axis: int = 1, xp: Any) -> Value:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@operator("Squeeze")
+@movement("Squeeze")
 def squeeze(x: Value, axes: Known = None, *, xp: Any) -> Value:
     return xp.squeeze(x, None if axes is None else tuple(integers(axes)) or None)
 
 
-@operator("Unsqueeze")
+@movement("Unsqueeze")
 def unsqueeze(x: Value, axes: Known, *, xp: Any) -> Value:
     return xp.expand_dims(x, tuple(integers(axes)))
 
 
-@operator("Transpose")
+@movement("Transpose")
 def transpose(x: Value, *, perm: Sequence[int] | None = None, xp: Any) -> Value:
     return xp.transpose(x, perm)
 
 
-@operator("Expand")
+@movement("Expand")
 def expand(x: Value, shape: Known, *, xp: Any) -> Value:
     return xp.broadcast_to(x, np.broadcast_shapes(x.shape, integers(shape)))
 
 
-@operator("Tile")
+@movement("Tile")
 def tile(x: Value, repeats: Known, *, xp: Any) -> Value:
+    require_shape("list of repeats", repeats, [x.ndim])
     return xp.tile(x, integers(repeats))
 
 
-@operator("Concat")
+@movement("Concat")
 def concatenate(*inputs: Value, axis: int, xp: Any) -> Value:
     return xp.concatenate([each for each in inputs if each.size] or inputs, axis)
 
 
-@operator("Split")
+@movement("Split")
 def split(
     x: Value, split: Known = None, *, axis: int = 0, num_outputs: int = 0, xp: Any, context: Context
 ) -> tuple[Value, ...]:
     size, count = x.shape[axis], num_outputs or context.declared_outputs
     if split is None or not np.size(split):
+        if (size % count and not num_outputs) or (count - 1) * -(-size // count) > size:
+            raise ValueError(f"a size of {size} cannot be split into {count} equal parts")
         ends = np.minimum(np.arange(1, count + 1) * -(-size // count), size)
     elif (ends := np.cumsum(integers(split)))[-1] != size:
         raise ValueError(f"the parts {integers(split)} do not add up to {size}")
     return tuple(xp.split(x, ends[:-1].tolist(), axis))
 
 
-@operator("Slice")
+@movement("Slice")
 def take_slice(
     x: Value, starts: Known, ends: Known, axes: Known = None, steps: Known = None, *, xp: Any
 ) -> Value:
@@ -151,7 +156,7 @@ def take_slice(
     )
 
 
-@operator("Pad")
+@movement("Pad")
 def pad(
     x: Value,
     pads: Known,
@@ -168,6 +173,10 @@ def pad(
     def cropped(x: Value) -> Value:
         return x[tuple(slice(a, max(n - b, 0)) for n, (a, b) in zip(x.shape, cuts, strict=True))]
 
+    if mode == "reflect" and any(
+        max(pair) >= max(size, 1) for pair, size in zip(growth, cropped(x).shape, strict=True)
+    ):
+        raise ValueError("it reflects more than its input has")
     if mode != "constant":
         return xp.pad(
             cropped(x), growth, {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}[mode]
@@ -178,7 +187,7 @@ def pad(
     return cropped(lax.pad(x, fill, [(*pair, 0) for pair in growth]))
 
 
-@operator("DepthToSpace")
+@movement("DepthToSpace")
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (n, c, h, w), b = x.shape, blocksize
     if mode == "DCR":
@@ -188,7 +197,7 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return x.reshape(n, c // b**2, h * b, w * b)
 
 
-@operator("SpaceToDepth")
+@movement("SpaceToDepth")
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (n, c, h, w), b = x.shape, blocksize
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)

@@ -32,11 +32,14 @@ class Operator:
     Attributes:
         is_elementwise: Whether each result depends only on the elements at the same place.
         is_structural: Whether it only hands its inputs on, which must then stay as they are.
+        is_movement: Whether it only rearranges elements, so that narrow floats can stay narrow.
+        is_product: Whether it takes narrow floats as they are, and still sums in float32.
     """
 
     def __init__(self, name: str, function: Callable[..., Any], kind: str | None) -> None:
         self.name, self._function = name, function
         self.is_elementwise, self.is_structural = kind == "elementwise", kind == "structural"
+        self.is_movement, self.is_product = kind == "movement", kind == "product"
         self._signature = inspect.signature(function)
         listed = self._signature.parameters
         self.known = [at for at, each in enumerate(listed.values()) if each.annotation == Known]
@@ -88,8 +91,30 @@ def elementwise(names: str, domain: str = "") -> Callable[[F], F]:
     return operator(names, domain, "elementwise")
 
 
+def movement(names: str, domain: str = "") -> Callable[[F], F]:
+    return operator(names, domain, "movement")
+
+
+def product(names: str, domain: str = "") -> Callable[[F], F]:
+    return operator(names, domain, "product")
+
+
 def structural(names: str) -> Callable[[F], F]:
     return operator(names, "", "structural")
+
+
+def require_shape(what: str, value: Value, *shapes: Sequence[int]) -> None:
+    """Raises unless an optional input has one of these shapes. NumPy would broadcast it."""
+    if value is not None and tuple(value.shape) not in map(tuple, shapes):
+        raise ValueError(f"its {what} has the shape {list(value.shape)}, not {list(shapes[0])}")
+
+
+def require_fit(what: str, value: Value, shape: Sequence[int]) -> None:
+    """Raises unless an optional input broadcasts to `shape` without enlarging it."""
+    if value is not None:
+        pairs = zip(value.shape[::-1], shape[::-1], strict=False)
+        if value.ndim > len(shape) or any(own not in (1, size) for own, size in pairs):
+            raise ValueError(f"its {what} of {list(value.shape)} does not fit {list(shape)}")
 
 
 def refuse(**unsupported: Any) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,8 @@ from pjrtctx._formats.onnx.operators.reductions import lowest
 from pjrtctx._formats.onnx.operators.table import (
     Context,
     operator,
+    product,
+    require_shape,
 )
 from pjrtctx._formats.onnx.values import Known, Value, integers
 
@@ -50,6 +52,18 @@ class Window:
                 last = -(-(before + size + after - span) // stride) * stride
                 last -= stride * (last >= before + size)  # no window may start in the padding
                 self.overhang[axis] = max(last + span - before - size - after, 0)
+
+    @classmethod
+    def of_pool(cls, x: Value, **geometry: Any) -> Self:
+        """ONNX Runtime rounds a size towards zero, so a small image may still have one window."""
+        window = cls(x.shape[2:], **geometry)
+        for axis, (size, span) in enumerate(zip(window.image, window.spans, strict=True)):
+            lack = span - size - sum(window.padding[axis])
+            if lack >= 2 * window.strides[axis]:
+                raise ValueError(f"its input of {window.image} is smaller than its kernel")
+            if 0 < lack < window.strides[axis]:
+                window.overhang[axis] = lack
+        return window
 
     def pool(self, x: Value, start: Any, combine: Callable[..., Value]) -> Value:
         padding = [(a, b + more) for (a, b), more in zip(self.padding, self.overhang, strict=True)]
@@ -87,10 +101,11 @@ def _halves(total: int, auto_pad: str) -> tuple[int, int]:
 
 
 def _with_bias(y: Value, bias: Value) -> Value:
+    require_shape("bias", bias, y.shape[1:2])
     return y if bias is None else y + per_channel(bias, y.ndim)
 
 
-@operator("Conv")
+@product("Conv")
 def convolution(
     x: Value,
     w: Value,
@@ -112,7 +127,7 @@ def convolution(
     return _with_bias(y, bias)
 
 
-@operator("ConvTranspose")
+@product("ConvTranspose")
 def transposed_convolution(
     x: Value,
     w: Value,
@@ -150,7 +165,7 @@ def transposed_convolution(
 def max_pool(
     x: Value, *, storage_order: int = 0, context: Context, **geometry: Any
 ) -> tuple[Value, ...]:
-    window = Window(x.shape[2:], **geometry)
+    window = Window.of_pool(x, **geometry)
     y = window.pool(x, lowest(x.dtype), lax.max)
     if context.outputs < 2:
         return (y,)
@@ -166,7 +181,7 @@ def max_pool(
 
 @operator("AveragePool")
 def average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Value:
-    window, counts = Window(x.shape[2:], **geometry), []
+    window, counts = Window.of_pool(x, **geometry), []
     if count_include_pad and any(window.overhang) and max(window.dilations) > 1:
         raise ValueError(
             "ONNX and ONNX Runtime disagree on the divisor of a dilated window that ceil_mode "
@@ -183,7 +198,7 @@ def average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Va
 
 @operator("LpPool")
 def lp_pool(x: Value, *, p: int = 2, **geometry: Any) -> Value:
-    return Window(x.shape[2:], **geometry).pool(jnp.abs(x) ** p, 0, lax.add) ** (1 / p)
+    return Window.of_pool(x, **geometry).pool(jnp.abs(x) ** p, 0, lax.add) ** (1 / p)
 
 
 @operator("GlobalAveragePool")

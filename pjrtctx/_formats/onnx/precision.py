@@ -1,0 +1,73 @@
+"""Computes with float16 and bfloat16 in float32, so that nothing overflows on the way.
+
+On the CPU a result stays in float32 until it is cast or leaves the graph, as in ONNX Runtime. On an
+accelerator it is narrowed after each node, because that halves the traffic to memory.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pjrtctx._formats.onnx.element_types import FLOAT32
+from pjrtctx._formats.onnx.operators.table import Operator
+from pjrtctx._formats.onnx.values import Value
+
+
+@dataclass(frozen=True)
+class Widened:
+    """A tensor that the graph says is of `dtype`, and that is held in float32."""
+
+    value: Value
+    dtype: Any
+
+
+def is_narrow(value: Value) -> bool:
+    return hasattr(value, "dtype") and value.dtype.name in ("float16", "bfloat16")
+
+
+def widened(value: Value) -> Value:
+    """Returns a narrow float tensor in float32, and anything else as it is."""
+    if isinstance(value, Widened):
+        return value.value
+    return value.astype(FLOAT32) if is_narrow(value) else value
+
+
+def narrowed(value: Value, dtype: Any = None) -> Value:
+    """Returns a tensor in the type that the graph gives it, which is `dtype` if that is known."""
+    if not isinstance(value, Widened):
+        return value
+    with np.errstate(over="ignore"):
+        return value.value.astype(value.dtype if dtype is None else dtype)
+
+
+def held(value: Value) -> Value:
+    """Returns a tensor in the type that it is held in."""
+    return value.value if isinstance(value, Widened) else value
+
+
+def operands(
+    operator: Operator | None, kind: str, inputs: Sequence[Value], on_cpu: bool
+) -> list[Value]:
+    """Returns a node's inputs in the types that its operator computes with."""
+    if kind in ("Shape", "Size", "Cast"):
+        return list(map(held, inputs))
+    is_open_clip = kind == "Clip" and sum(each is not None for each in inputs) < 3
+    if is_open_clip and not isinstance(inputs[0], Widened):  # its type gives the missing bound
+        return list(map(narrowed, inputs))
+    if kind == "BitCast" or (operator and operator.is_structural):
+        return list(map(narrowed, inputs))
+    stays_narrow = operator and (operator.is_movement or (operator.is_product and not on_cpu))
+    if stays_narrow and not any(isinstance(each, Widened) for each in inputs):
+        return list(inputs)
+    return list(map(widened, inputs))
+
+
+def labelled(results: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
+    """Gives the float32 results of a node the type of its first float input, if that is narrow."""
+    floats = (x for x in inputs if is_narrow(x) or getattr(x, "dtype", None) == FLOAT32)
+    if not is_narrow(first := next(floats, None)):
+        return list(results)
+    dtype = np.dtype(getattr(first, "dtype", None))
+    return [Widened(y, dtype) if getattr(y, "dtype", None) == FLOAT32 else y for y in results]

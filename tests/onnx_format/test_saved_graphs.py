@@ -1,0 +1,20 @@
+"""Small graphs that ONNX Runtime has run, whose results are saved beside them."""
+
+import numpy as np
+import pytest
+from support import REPOSITORY
+
+GRAPHS = REPOSITORY / "tests/data/onnx"
+
+
+@pytest.mark.parametrize("name", sorted(str(p.relative_to(GRAPHS)) for p in GRAPHS.glob("*/*")))
+def test_a_graph_gives_its_saved_results(accelerator_or_cpu, name):
+    model = accelerator_or_cpu.load(GRAPHS / name / "model.onnx")
+    with np.load(GRAPHS / name / "case.npz") as case:
+        results = model.run(**{key[3:]: case[key] for key in case if key.startswith("in_")})
+        results = results if isinstance(results, tuple) else [results]
+        for spec, actual in zip(model.outputs, results, strict=True):
+            wanted = case[f"out_{spec.name}"]
+            tolerance = {"float16": 2e-2, "float32": 1e-3}.get(wanted.dtype.name, 0)
+            scale = min(np.abs(wanted.astype(float)).max(initial=0), 1)
+            np.testing.assert_allclose(actual, wanted, tolerance, tolerance * scale, strict=True)
