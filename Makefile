@@ -5,7 +5,7 @@ VENDOR ?= build/vendor
 FRAMEWORKS_PYTHON ?= python3.11
 FRAMEWORKS_VENV ?= .venv-frameworks
 PYTEST_FLAGS ?=
-FUZZ_FLAGS ?= --seconds 600
+FUZZ_FLAGS ?= --seconds 300
 TIERS ?= (download or vendor or emulated$(if $(STABLEHLO_TESTDATA), or suite)) and not frameworks
 EXTRA ?= dev
 BENCHMARKS ?= models passes serving decoding start calls weights callbacks sharded
@@ -50,6 +50,7 @@ test-gpu: wheelhouse
 
 fuzz: $(VENV)/.installed-test
 	PYTHONPATH=tests $(RUN) -m fuzz $(FUZZ_FLAGS)
+	PYTHONPATH=tests $(RUN) -m fuzz_onnx $(FUZZ_FLAGS)
 
 sanitize: sanitize-address sanitize-thread
 

@@ -37,7 +37,7 @@ def _agree(actual, expected, tolerance):
     return np.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def _serve(connection, plugins):
+def _serve(connection, plugins, difference):
     with Context(plugins=plugins, cache=False) as ctx, tempfile.TemporaryDirectory() as folder:
         platform = ctx.platform("cpu")
         while program := connection.recv():
@@ -45,14 +45,14 @@ def _serve(connection, plugins):
 
 
 class Runner:
-    def __init__(self, plugins):
-        self._plugins, self._child = plugins, None
+    def __init__(self, plugins, difference):
+        self._arguments, self._child = (plugins, difference), None
 
     def check(self, program):
         if self._child is None:
             spawn = multiprocessing.get_context("spawn")
             self._connection, theirs = spawn.Pipe()
-            self._child = spawn.Process(target=_serve, args=(theirs, self._plugins), daemon=True)
+            self._child = spawn.Process(target=_serve, args=(theirs, *self._arguments), daemon=True)
             self._child.start()
             theirs.close()
         self._connection.send(program)
@@ -66,6 +66,10 @@ class Runner:
         self._child = None
         return finding
 
+    def finds(self, finding, program):
+        """Whether the program fails in the same way."""
+        return (self.check(program) or "")[:5] == finding[:5]
+
     def close(self):
         if self._child is not None:
             self._connection.send(None)
@@ -75,7 +79,7 @@ class Runner:
         """Returns earlier results, and turns operations into leaves, while it still fails."""
 
         def still_fails(candidate):
-            return (self.check(case(candidate)) or "")[:5] == finding[:5]
+            return self.finds(finding, case(candidate))
 
         for node in in_order(results):
             if node.role == "operation" and still_fails([node]):
