@@ -3,18 +3,22 @@
 import json
 import os
 import re
+import threading
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
 from pjrtctx import _hub
 from pjrtctx._atomic import replacing
 from pjrtctx._errors import ArgumentError, LoadError
-from pjrtctx._targets.system import file_identity
 
 HEAD_BYTES = 4096
 MAX_JSON_BYTES = 100 * 2**20
+MAX_HELD_FILES = 256  # some models have a file for each tensor, and descriptors would run out
+
+_TO_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 _CONVERT = "which must be converted to ONNX first:"
 _TF2ONNX = f"{_CONVERT} `python -m tf2onnx.convert --%s PATH --output model.onnx`"
@@ -92,17 +96,39 @@ def version_of(path: Path) -> str:
     return f"{s.st_dev} {s.st_ino or path.resolve()} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}"
 
 
-def reopener(path: Path) -> Callable[[], BinaryIO]:
-    """Opens the file later, if it is still the one that it is now."""
-    path = path.absolute()
-    identity = file_identity(path)
+def reopener(path: Path) -> Callable[[], AbstractContextManager[BinaryIO]]:
+    """Returns a function that opens the file later, as it is now.
 
-    def open_again() -> BinaryIO:
-        if file_identity(path) != identity:
-            raise LoadError("it has changed or gone since the model was loaded")
-        return path.open("rb")
+    The file is held open, so deleting or replacing it does no harm. Only writing into it does.
+    """
+    if (held := _held.get(version := version_of(path))) is None:
+        held = _HeldFile(path.absolute(), stays_open=len(_held) < MAX_HELD_FILES)
+        _held[version] = held
+    return held.opened
 
-    return open_again
+
+class _HeldFile:
+    def __init__(self, path: Path, stays_open: bool) -> None:
+        self._path, self._state, self._lock = path, _state(path.stat()), threading.Lock()
+        self._descriptor = os.open(path, _TO_READ) if stays_open else None
+        if self._descriptor is not None:
+            weakref.finalize(self, os.close, self._descriptor)
+
+    @contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        where = self._path if self._descriptor is None else self._descriptor
+        with self._lock, open(where, "rb", closefd=self._descriptor is None) as file:
+            if _state(os.fstat(file.fileno())) != self._state:
+                raise LoadError("it has changed since the model was loaded")
+            file.seek(0)
+            yield file
+
+
+_held = weakref.WeakValueDictionary[str, _HeldFile]()
+
+
+def _state(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -89,6 +89,11 @@ class Buckets:
         """Returns the arguments, each padded with zeros or cut short at its end."""
         return tuple(map(_resized, values, self.shapes(values, sizes)))
 
+    def with_ones(self, values: Sequence[Any], dimension: str) -> list[Any]:
+        """Returns the arguments, with ones in the place of each that has this dimension."""
+        chosen = {index for index, _, name in self._input_axes if name == dimension}
+        return [np.ones(x.shape, x.dtype) if at in chosen else x for at, x in enumerate(values)]
+
     def check_outputs(self, executable: Executable, rounded: Sizes) -> None:
         """Raises unless each axis that is named after a dimension really has its size."""
         for index, axis, name in self._output_axes:

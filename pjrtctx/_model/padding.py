@@ -81,13 +81,15 @@ class PaddedRunner:
             if refusal := self._compare_shapes(first, second, sizes, name):
                 self._refusals[name] = refusal
             elif first._is_pure:
-                a, b = (
-                    self._buckets.cut(e.run(*x), sizes)
-                    for e, x in zip(executables, inputs, strict=True)
-                )
-                outputs = zip(self._buckets.outputs, a, b, strict=True)
-                if changed := [spec.name for spec, x, y in outputs if _differ(x, y)]:
-                    self._warn(name, changed[0], [each[name] for each in pair])
+                # A call's own values may hide what padding does, as zeros do from a mean.
+                for probe in (values, self._buckets.with_ones(values, name)):
+                    a, b = (
+                        self._buckets.cut(e.run(*self._buckets.resized(probe, each)), sizes)
+                        for e, each in zip(executables, pair, strict=True)
+                    )
+                    outputs = zip(self._buckets.outputs, a, b, strict=True)
+                    if changed := [spec.name for spec, x, y in outputs if _differ(x, y)]:
+                        self._warn(name, changed[0], [each[name] for each in pair])
         except Error as error:  # which the caller will meet, if it is in their own bucket
             logger.info("cannot check the padding of %s: %s", name, error)
 

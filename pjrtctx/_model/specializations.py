@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pjrtctx._compiler.spec import CompileSpec, NeedsValues
+from pjrtctx._compiler.spec import MAX_KNOWN_INPUT, CompileSpec, NeedsValues
 from pjrtctx._errors import CompileError
 from pjrtctx._model import symbols
 from pjrtctx._model.binding import Binding, Shapes
@@ -69,6 +69,8 @@ class Specializations:
         self, shapes: Shapes, values: Sequence[Any] | None = None, keep: bool = False
     ) -> Executable:
         """Returns the executable for these shapes. Threads share the compile of a new one."""
+        if values is not None:  # whose owner may change them while the compile goes on
+            values = [np.array(each) if _may_be_known(each) else each for each in values]
         with self._compiling.setdefault(key := self._key(shapes, values), threading.RLock()):
             try:
                 return self.find(shapes, values) or self._compile(shapes, values, keep)
@@ -129,3 +131,7 @@ class Specializations:
                 oldest = next(each for each in list(self._ready) if each not in self._kept)
                 del self._ready[oldest], self._specs[oldest]
         return executable
+
+
+def _may_be_known(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.size <= MAX_KNOWN_INPUT

@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from pjrtctx import _records as records
 from pjrtctx._atomic import PARTIAL, replacing
 from pjrtctx._errors import ArgumentError
+from pjrtctx._kernels import _native
 from pjrtctx._targets.system import file_identity, installed, logger
 
 MAX_BYTES = 4 * 2**30
@@ -29,7 +31,7 @@ class Cache:
 
     @staticmethod
     def key(kind: str, parts: Mapping[str, str]) -> str:
-        """No entry is served to another build of pjrtctx, or of jaxlib, which its passes use."""
+        """No entry is served to another build of pjrtctx, or of jax, jaxlib or onnx."""
         named = records.encode({**parts, "passes": _own_identity()})
         return f"{kind}-{digest(named.encode()).hex()}"
 
@@ -110,7 +112,8 @@ def own_files() -> list[Path]:
 
 @cache
 def _own_identity() -> str:
-    files = [*own_files(), *installed("jaxlib/version.py")]
+    libraries = "jax/version.py", "jaxlib/version.py", "onnx/__init__.py"
+    files = [*own_files(), Path(_native.__file__), *chain(*map(installed, libraries))]
     return digest(*(file_identity(file).encode() for file in files)).hex()
 
 

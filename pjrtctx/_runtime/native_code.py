@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pjrtctx import _records as records
 from pjrtctx._compiler.spec import ProgramInfo
 from pjrtctx._drivers.interface import Program
+from pjrtctx._kernels.native import MEMBERS
 from pjrtctx._runtime.cache import digest, own_files
 
 
@@ -51,4 +52,4 @@ def build_of(library: Path) -> str:
 @cache
 def own_build() -> str:
     """Identifies our own code, since native code calls our handlers and has a header of ours."""
-    return digest(*(file.read_bytes() for file in own_files())).hex()
+    return digest(repr(MEMBERS).encode(), *(file.read_bytes() for file in own_files())).hex()

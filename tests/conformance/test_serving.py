@@ -72,6 +72,12 @@ def test_padding_that_changes_a_result_warns_once(load, n, buckets):
     model.run(floats(2, 64))
 
 
+def test_a_first_call_with_zeros_does_not_hide_what_padding_does(load):
+    model = load(lambda ws, x: (x @ ws["w"]).mean(axis=0), buckets=BUCKETS)
+    with pytest.warns(RuntimeWarning, match="padding the dimension 'n' changes"):
+        model.run(np.zeros((5, 64), np.float32))
+
+
 def test_what_cannot_be_cut_back_is_named(platform, load, tmp_path):
     with pytest.raises(
         ArgumentError, match="axis 0 of the output 'result' depends on the dimension 'n'"

@@ -1,6 +1,9 @@
+import asyncio
+
 import numpy as np
 import onnx
 import pytest
+from oracles import onnxruntime
 from support import floats, linux_only, python
 
 import pjrtctx
@@ -117,8 +120,6 @@ def test_a_warm_start_imports_neither_jax_nor_onnx_and_a_cold_one_starts_no_back
 
 @pytest.mark.parametrize("from_bytes", [False, True])
 def test_a_session_answers_as_onnx_runtimes_does(linear, from_bytes):
-    import onnxruntime
-
     model = onnx.load(linear, "protobuf")
     onnx.helper.set_model_props(model, {"labels": "a b"})
     onnx.save(model, linear, "protobuf")
@@ -149,3 +150,31 @@ def test_the_backend_interface(linear):
     np.testing.assert_array_equal(
         ort.run_node(onnx.helper.make_node("Abs", ["x"], ["y"]), [X]), [abs(X)]
     )
+
+
+def test_an_input_that_changes_during_its_compile_is_filed_under_its_old_value(cpu, written):
+    model = cpu.load(written("g (float[8] x, int64[1] k) => (float[n] y) { y, i = TopK(x, k) }"))
+    x, k = floats(8), np.int64([1])
+
+    async def give_up_and_change():
+        running = asyncio.ensure_future(model.run_async(x, k))
+        await asyncio.sleep(0.01)
+        k[0] = 6
+        await running
+
+    asyncio.run(give_up_and_change())
+    assert [len(model.run(x, np.int64([n]))) for n in (6, 1)] == [6, 1]
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_model_outlives_its_file(cpu, written, is_replaced):
+    w = floats(1024, 512)
+    text = "g (float[n, 1024] x) => (float[n, 512] y) { s = Sin(w)  y = MatMul(x, s) }"
+    model = cpu.load(path := written(text, w=w))
+    model.run(floats(9, 1024))
+    path.unlink()
+    if is_replaced:
+        written(text, w=-w)
+    for rows in (0, 1, 40):
+        x = floats(rows, 1024)
+        np.testing.assert_allclose(model.run(x), x @ np.sin(w), atol=1e-3)

@@ -88,6 +88,13 @@ SUM = """
 """
 
 
+@pytest.mark.parametrize("part", ["_kernels/_native", "/jax/", "/jaxlib/", "/onnx/"])
+def test_the_kernels_and_the_libraries_are_in_the_key(monkeypatch, part):
+    before, identity = cache._own_identity(), cache.file_identity
+    monkeypatch.setattr(cache, "file_identity", lambda p: identity(p) + "new" * (part in str(p)))
+    assert cache._own_identity.__wrapped__() != before
+
+
 def test_flags_are_in_the_key(folder):
     python(SUM, folder)
     python(SUM, folder, XLA_FLAGS="--xla_cpu_enable_fast_math=false")

@@ -71,13 +71,17 @@ def test_the_users_buffers_are_never_copied(cpu, files):
 
 @linux_only
 @pytest.mark.parametrize("name", ["w", "w.npz"])
-def test_a_load_leaves_no_file_open(cpu, files, tmp_path, name):
+def test_a_model_holds_its_weights_open_once_and_no_longer_than_it_lives(
+    cpu, files, tmp_path, name
+):
+    def opened():
+        paths = (os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
+        return [each for each in paths if each.startswith(str(tmp_path))]
+
     np.savez(tmp_path / "w.npz", **WEIGHTS)
-    gc.disable()
-    try:
-        model = cpu.load(files[0], weights=tmp_path / name).specialize(n=2)
-        opened = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
-    finally:
-        gc.enable()
-    assert [each for each in opened if each.startswith(str(tmp_path))] == []
+    model = cpu.load(files[0], weights=tmp_path / name).specialize(n=2)
+    assert opened() == [str(tmp_path / name)]
     assert held_bytes(model) == SIZE
+    del model
+    gc.collect()
+    assert opened() == []
