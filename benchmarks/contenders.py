@@ -99,6 +99,7 @@ def with_jax(workload: str, folder: Path, weights: Path) -> Call:
 
 
 def with_onnx_runtime(workload: str, folder: Path, weights: Path) -> Call:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

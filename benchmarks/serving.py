@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
-import onnxruntime
 import zoo
-from timing import race, report
+from timing import onnx_runtime, race, report
 
 import pjrtctx
 
@@ -33,7 +32,7 @@ def requests(platform: pjrtctx.Platform) -> None:
     lengths = np.random.default_rng(0).lognormal(np.log(22), 0.7, 1000).clip(4, 128).astype(int)
     feeds = [zoo.tokens(1, length, seed) for seed, length in enumerate(lengths)]
     model = platform.load(zoo.minilm(), buckets=BUCKETS).specialize()
-    session = onnxruntime.InferenceSession(zoo.minilm())
+    session = onnx_runtime().InferenceSession(zoo.minilm())
     runs = {"pjrtctx": lambda feed: model.run(**feed), "ONNX Runtime": partial(session.run, None)}
     slowest = max(serve(runs["pjrtctx"], feeds, 1))
     full = statistics.median(serve(runs["pjrtctx"], [zoo.tokens(1, 128)] * 20, 1))

@@ -1,11 +1,16 @@
 """What the benchmarks share. Peers take turns, so that a noisy moment costs them all alike."""
 
+import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or ONNX Runtime sends usage data
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -22,6 +27,11 @@ def race(
                 function()
             times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+
+
+def onnx_runtime() -> ModuleType:
+    """Imports ONNX Runtime, which must come after the variable above is set."""
+    return import_module("onnxruntime")
 
 
 def python(code: str, *args: object) -> str:

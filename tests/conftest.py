@@ -1,10 +1,11 @@
 import itertools
 import os
+import random
 from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import CPU_PLUGIN, REPOSITORY, WHOLE, build_library, export
+from support import CPU_PLUGIN, REPOSITORY, SAMPLE, WHOLE, build_library, export
 
 from pjrtctx import CompileOptions, Context
 from pjrtctx._context import discovery
@@ -12,6 +13,7 @@ from pjrtctx._context import discovery
 pytest.register_assert_rewrite("callback_cases")
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # JAX is the oracle, and must leave the GPU to us
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # also for the processes that tests start
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
@@ -19,15 +21,24 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_terminal_summary(terminalreporter):
+    if not WHOLE:
+        terminalreporter.write_line(f"To repeat this sample of the tests, set SAMPLE={SAMPLE}")
+
+
 @pytest.hookimpl(trylast=True)  # after the tiers are chosen
 def pytest_collection_modifyitems(items):
-    """Unless WHOLE is set, a test marked `sampled(n)` runs for every nth of its cases."""
+    """Unless WHOLE is set, a test marked `sampled(n)` runs for one in each n of its cases."""
     seen = Counter()
 
     def is_kept(item):
-        marker, test = item.get_closest_marker("sampled"), (item.path, item.originalname)
+        if WHOLE or not (marker := item.get_closest_marker("sampled")):
+            return True
+        test = f"{item.path.name} {item.originalname}"
+        group, place = divmod(seen[test], marker.args[0])
         seen[test] += 1
-        return WHOLE or not marker or (seen[test] - 1) % marker.args[0] == 0
+        # Each group has its own offset, because a fixed stride can skip one value of a parameter.
+        return place == random.Random(f"{SAMPLE} {test} {group}").randrange(marker.args[0])
 
     items[:] = filter(is_kept, items)
 

@@ -16,6 +16,8 @@ EXPORTS = REPOSITORY / "tests/data/exports"
 SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
 CPU_PLUGIN = SITE_PACKAGES / "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
 WHOLE = bool(os.environ.get("WHOLE"))  # or a sample of the slow tests
+# Which sample that is. It follows the commit, so that every case has its turn in CI.
+SAMPLE = os.environ.get("SAMPLE") or subprocess.getoutput("git rev-parse --short HEAD")[:12]
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 whole_only = pytest.mark.skipif(not WHOLE, reason="only `make test-all` runs this slow test")

@@ -39,8 +39,8 @@ def test_tokens(tmp_path):
 
 @pytest.mark.download
 def test_minilm_matches_onnx_runtime(cpu, tmp_path):
-    import onnxruntime
     from huggingface_hub import hf_hub_download
+    from oracles import onnxruntime
 
     example("minilm/export.py", tmp_path / "minilm")
     run = runpy.run_path(EXAMPLES / "minilm/run.py")

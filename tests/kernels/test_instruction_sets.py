@@ -7,7 +7,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, WHOLE, build_library, linux_only, python, whole_only
+from support import REPOSITORY, WHOLE, build_library, linux_only, python
 
 from pjrtctx._kernels import _native
 
@@ -49,14 +49,14 @@ def run_tests(kernels, name, lanes, *arguments, **variables):
 
 @linux_only
 @pytest.mark.emulated
-@whole_only
+@pytest.mark.sampled(4)
 def test_the_width_of_avx512(kernels):
     run_tests(kernels, "emulated", 16, "-O1")
 
 
 @linux_only
 @pytest.mark.emulated
-@whole_only
+@pytest.mark.sampled(2)
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs the real instructions")
 def test_avx2_even_where_there_is_avx512(kernels):
     run_tests(kernels, "unused", 8, "-O1", "-Davx2=emulated", kernels / "avx2.c")

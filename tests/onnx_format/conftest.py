@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
+from oracles import onnxruntime
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 """Published models, against ONNX Runtime."""
 
 import numpy as np
-import onnxruntime
 import pytest
 import zoo
+from oracles import onnxruntime
 from support import floats, python, whole_only
 
 from pjrtctx import LoadError
