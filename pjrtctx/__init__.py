@@ -8,7 +8,9 @@ from pjrtctx._context.report import TargetReport
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device, DeviceInfo
 from pjrtctx._drivers.interface import Plugin
-from pjrtctx._errors import (
+from pjrtctx._model.platform import Platform
+from pjrtctx._runtime.callbacks import print_callback
+from pjrtctx._types.errors import (
     ArgumentError,
     CompileError,
     Error,
@@ -17,11 +19,9 @@ from pjrtctx._errors import (
     LoadError,
     PlatformUnavailable,
 )
-from pjrtctx._job import Job
-from pjrtctx._options import CompileOptions, CreateOptions
-from pjrtctx._platform import Platform
-from pjrtctx._runtime.callbacks import print_callback
-from pjrtctx._spec import TensorSpec
+from pjrtctx._types.job import Job
+from pjrtctx._types.options import CompileOptions, CreateOptions
+from pjrtctx._types.spec import TensorSpec
 
 if TYPE_CHECKING:
     from pjrtctx._model.model import Model

@@ -10,15 +10,15 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
-from pjrtctx import _tracing
 from pjrtctx._compiler import survey
 from pjrtctx._compiler.spec import Lowered
-from pjrtctx._errors import ArgumentError
-from pjrtctx._files import as_path, writing
+from pjrtctx._files.paths import as_path, writing
 from pjrtctx._formats.model_file import Request
 from pjrtctx._model.binding import Binding
-from pjrtctx._plain_call import PlainCall
 from pjrtctx._runtime.cache import Cache
+from pjrtctx._tracing import lowering
+from pjrtctx._tracing.plain_call import PlainCall
+from pjrtctx._types.errors import ArgumentError
 
 __all__ = ["host_call", "save", "tap"]
 
@@ -71,7 +71,7 @@ def save(
     destination = as_path(path, "the export")
     if isinstance(platforms, str) or "gpu" in platforms:
         raise ArgumentError(f"platforms must list targets, as ['cpu', 'cuda'], not {platforms!r}")
-    with _tracing.without_back_ends():
+    with lowering.without_back_ends():
         call = PlainCall(function, args, kwargs)
         serialized = _serialize(call, platforms)
     if not call.weights:
@@ -90,7 +90,7 @@ def _serialize(call: PlainCall, platforms: Sequence[str]) -> bytes:
     allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in sorted(names)]
     exporter = jax.export.export(call.jitted, platforms=platforms, disabled_checks=allowed)
     try:
-        with _tracing.serializing_with(lambda bytecode: survey.portable(Lowered(bytecode))):
+        with lowering.serializing_with(lambda bytecode: survey.portable(Lowered(bytecode))):
             exported = exporter(*call.args, **call.kwargs)
         # The format has no field for the parameters' names, and the program lacks the unused ones.
         name = f"{exported.fun_name}({', '.join(call.names)})"

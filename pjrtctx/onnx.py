@@ -20,13 +20,13 @@ import onnx
 from onnx.backend import base
 
 from pjrtctx._context.context import Context
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import ArgumentError, LoadError, PlatformUnavailable
 from pjrtctx._formats.onnx.source import OnnxSource
 from pjrtctx._model.model import Model
-from pjrtctx._options import CreateOptions
-from pjrtctx._platform import Platform
-from pjrtctx._spec import ANY_RANK, TensorSpec
+from pjrtctx._model.platform import Platform
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import ArgumentError, LoadError, PlatformUnavailable
+from pjrtctx._types.options import CreateOptions
+from pjrtctx._types.spec import ANY_RANK, TensorSpec
 
 __all__ = [
     "Backend",

@@ -11,7 +11,7 @@ import pytest
 from support import floats
 
 from pjrtctx import ExecutionError
-from pjrtctx._dtypes import BY_DTYPE, ELEMENT_TYPES
+from pjrtctx._types.dtypes import BY_DTYPE, ELEMENT_TYPES
 
 X = floats(2, 3)
 

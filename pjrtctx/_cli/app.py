@@ -12,10 +12,10 @@ import numpy as np
 import typer
 
 import pjrtctx
-from pjrtctx import _records as records
 from pjrtctx._cli import options as o
 from pjrtctx._cli.output import harmless, show
 from pjrtctx._context.report import format_inventory
+from pjrtctx._process import records
 
 app = typer.Typer(
     help="Runs ONNX and StableHLO models on the best device of this machine.",

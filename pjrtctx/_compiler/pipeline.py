@@ -15,6 +15,8 @@ from pjrtctx._compiler.ir.constants import (
 )
 from pjrtctx._compiler.ir.mlir import Module, Operation, Value
 from pjrtctx._compiler.ir.parse import parse
+from pjrtctx._compiler.kernels import profile
+from pjrtctx._compiler.kernels.table import KERNELS, Kernel
 from pjrtctx._compiler.legalize import (
     callbacks,
     compatibility,
@@ -39,11 +41,9 @@ from pjrtctx._compiler.optimize import (
     transposed,
 )
 from pjrtctx._compiler.spec import CompileSpec, Lowered, ProgramInfo
-from pjrtctx._errors import ArgumentError, CompileError
-from pjrtctx._kernels import profile
-from pjrtctx._kernels.table import KERNELS, Kernel
-from pjrtctx._options import XlaOverride
-from pjrtctx._spec import Signature
+from pjrtctx._types.errors import ArgumentError, CompileError
+from pjrtctx._types.options import XlaOverride
+from pjrtctx._types.spec import Signature
 
 
 class Pass(NamedTuple):

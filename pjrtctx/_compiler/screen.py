@@ -5,8 +5,8 @@ import sys
 import tempfile
 from importlib import import_module
 
-from pjrtctx._errors import CompileError
 from pjrtctx._targets.system import import_folders
+from pjrtctx._types.errors import CompileError
 
 PATIENCE_SECONDS, BYTES_PER_SECOND = 60, 10**6
 

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pjrtctx._dtypes import BY_DTYPE, DType
-from pjrtctx._spec import TensorSpec
+from pjrtctx._types.dtypes import BY_DTYPE, DType
+from pjrtctx._types.spec import TensorSpec
 
-RESERVED_PREFIX = "pjrtctx_kernel_"  # of the handlers of our CPU kernels
 HOST_HANDLER = "pjrtctx_host_call"
 
 

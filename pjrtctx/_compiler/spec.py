@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pjrtctx._compiler.sites import Site
-from pjrtctx._dtypes import DType
-from pjrtctx._errors import ArgumentError
-from pjrtctx._options import XlaOverride
-from pjrtctx._spec import Signature, TensorSpec, Tiling
+from pjrtctx._types.dtypes import DType
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.options import XlaOverride
+from pjrtctx._types.spec import Signature, TensorSpec, Tiling
 
 BYTECODE_MAGIC = b"ML\xefR"
 MAX_KNOWN_INPUT = 32  # elements; a larger input is data, and never part of a specialisation

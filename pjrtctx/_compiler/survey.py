@@ -6,7 +6,7 @@ from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.parse import parse, producer_version
 from pjrtctx._compiler.legalize import compatibility, custom_calls, entry, inline, versions
 from pjrtctx._compiler.spec import Lowered, Survey
-from pjrtctx._spec import Signature
+from pjrtctx._types.spec import Signature
 
 
 def signature(program: Lowered) -> Signature:

@@ -10,9 +10,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pjrtctx import _records as records
 from pjrtctx._context.discovery import make_target
-from pjrtctx._environment import LOG_LEVEL
+from pjrtctx._process import records
+from pjrtctx._process.environment import LOG_LEVEL
 from pjrtctx._targets import system
 from pjrtctx._targets.target import Target
 

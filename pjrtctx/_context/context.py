@@ -14,11 +14,11 @@ from pjrtctx._context.opener import Opener
 from pjrtctx._context.report import TargetReport, format_inventory
 from pjrtctx._drivers.interface import Plugin
 from pjrtctx._drivers.lifetime import refuse_if_forked, refuse_if_stalled
-from pjrtctx._errors import ArgumentError, PlatformUnavailable
-from pjrtctx._options import CreateOptions
-from pjrtctx._platform import Platform
+from pjrtctx._model.platform import Platform
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._targets.system import logger
+from pjrtctx._types.errors import ArgumentError, PlatformUnavailable
+from pjrtctx._types.options import CreateOptions
 
 
 class Context:

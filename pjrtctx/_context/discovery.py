@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pjrtctx._errors import ArgumentError
 from pjrtctx._targets import other
 from pjrtctx._targets.cpu import JAXLIB, Cpu
 from pjrtctx._targets.cuda import Cuda
@@ -13,6 +12,7 @@ from pjrtctx._targets.neuron import Neuron
 from pjrtctx._targets.rocm import Rocm
 from pjrtctx._targets.target import Target
 from pjrtctx._targets.tpu import Tpu
+from pjrtctx._types.errors import ArgumentError
 
 ROOT = Path("/")
 ACCELERATORS: dict[str, type[Target]] = {"tpu": Tpu, "neuron": Neuron, "cuda": Cuda, "rocm": Rocm}

@@ -3,14 +3,14 @@
 import os
 from dataclasses import replace
 
-from pjrtctx import _records as records
 from pjrtctx._context import trial
 from pjrtctx._context.discovery import Candidate
 from pjrtctx._context.report import TargetReport
-from pjrtctx._options import CreateOptions
+from pjrtctx._process import records
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._targets.target import Hardware, Target
+from pjrtctx._types.options import CreateOptions
 
 # Plugins that have had a client in this process. A child could not share an exclusive device.
 _opened_here: set[tuple[str, str]] = set()

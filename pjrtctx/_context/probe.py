@@ -4,12 +4,12 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from pjrtctx import _records as records
 from pjrtctx._context import child, trial
 from pjrtctx._context.report import TargetReport
-from pjrtctx._options import CreateOptions
+from pjrtctx._process import records
 from pjrtctx._targets import system
 from pjrtctx._targets.target import Hardware, Target
+from pjrtctx._types.options import CreateOptions
 
 COMMON_VARIABLES = ("XLA_", "PJRT_", "LD_")
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from pjrtctx._context.report import TargetReport
-from pjrtctx._errors import Error, ExecutionError
-from pjrtctx._options import CompileOptions, CreateOptions
-from pjrtctx._platform import Platform
+from pjrtctx._model.platform import Platform
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._targets.target import Target
+from pjrtctx._types.errors import Error, ExecutionError
+from pjrtctx._types.options import CompileOptions, CreateOptions
 
 # Small as it is, it needs the compiler, the assembler, a kernel launch and both transfers.
 KNOWN_ANSWER = """

@@ -1,8 +1,8 @@
 from collections.abc import Callable, Container
 from typing import Any, Self
 
-from pjrtctx._dtypes import Array, DType
-from pjrtctx._spec import TensorSpec
+from pjrtctx._types.dtypes import Array, DType
+from pjrtctx._types.spec import TensorSpec
 
 class Client:
     refusal: str | None

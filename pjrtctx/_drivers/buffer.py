@@ -9,9 +9,9 @@ import numpy as np
 
 from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.device import Device
-from pjrtctx._dtypes import Array, DType
-from pjrtctx._errors import ArgumentError, ExchangeError, PlatformUnavailable
-from pjrtctx._spec import describe
+from pjrtctx._types.dtypes import Array, DType
+from pjrtctx._types.errors import ArgumentError, ExchangeError, PlatformUnavailable
+from pjrtctx._types.spec import describe
 
 
 class Shard(NamedTuple):

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Mapping, Sequence
 
 from pjrtctx._drivers.protobuf import integer, nested, varint
-from pjrtctx._options import XlaOverride
+from pjrtctx._types.options import XlaOverride
 
 
 def encode(

@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any
 
 from pjrtctx._drivers import roll_call
-from pjrtctx._environment import LOG_LEVEL, default_variables
-from pjrtctx._errors import PlatformUnavailable
-from pjrtctx._job import Job
+from pjrtctx._process.environment import LOG_LEVEL, default_variables
+from pjrtctx._types.errors import PlatformUnavailable
+from pjrtctx._types.job import Job
 
 with default_variables({LOG_LEVEL: "2"}):
     from jaxlib import _jax

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Protocol
 
-from pjrtctx._dtypes import DType
+from pjrtctx._types.dtypes import DType
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -3,8 +3,8 @@
 from typing import Any, Protocol
 
 from pjrtctx._drivers import _native
-from pjrtctx._dtypes import BY_DTYPE, ELEMENT_TYPES, Array, DType
-from pjrtctx._errors import Error, ExchangeError
+from pjrtctx._types.dtypes import BY_DTYPE, ELEMENT_TYPES, Array, DType
+from pjrtctx._types.errors import Error, ExchangeError
 
 CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST = 1, 2, 3, 10, 11
 HOST = (CPU, 0)

@@ -6,9 +6,9 @@ from typing import Any
 
 from pjrtctx._drivers import _native
 from pjrtctx._drivers._native import forwarding_handler, python_handler
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import ArgumentError
-from pjrtctx._spec import TensorSpec
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.spec import TensorSpec
 
 __all__ = ["Copier", "address_of", "forwarding_handler", "python_handler"]
 

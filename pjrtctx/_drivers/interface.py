@@ -13,10 +13,10 @@ from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
 from pjrtctx._drivers.handlers import Copier
 from pjrtctx._drivers.lifetime import Lifetime
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import PlatformUnavailable
-from pjrtctx._options import PluginOption
-from pjrtctx._spec import Signature
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import PlatformUnavailable
+from pjrtctx._types.options import PluginOption
+from pjrtctx._types.spec import Signature
 
 if TYPE_CHECKING:
     from pjrtctx._drivers.coordination import Membership
@@ -90,6 +90,7 @@ class Program(ABC):
 
 class Client(Lifetime):
     copier = Copier()  # for the arrays of callbacks
+    twin_count = 0  # how often `open_twin` may be called
 
     @abstractmethod
     def devices(self) -> list[DeviceFacts]:
@@ -100,8 +101,11 @@ class Client(Lifetime):
         """Empty if the allocator keeps none."""
 
     @abstractmethod
-    def upload(self, array: Array, device: Device) -> Buffer:
-        """A snapshot of a C-contiguous array, whose dtype is an object in ELEMENT_TYPES."""
+    def upload(self, array: Array, device: Device, borrows: bool = False) -> Buffer:
+        """A snapshot of a C-contiguous array, whose dtype is an object in ELEMENT_TYPES.
+
+        With `borrows`, the client may use the array's memory, which must then never change.
+        """
 
     @abstractmethod
     def bind(self, buffers: Sequence[Buffer]) -> object:
@@ -121,6 +125,10 @@ class Client(Lifetime):
 
     def allow_overlap(self, create_client: Callable[[], "Client"], count: int) -> None:
         """Offers up to `count` more clients like this one, for runs that go side by side."""
+
+    def open_twin(self) -> "Client":
+        """Returns another client like this one, which is closed when this one is."""
+        raise PlatformUnavailable("this client has no twins")
 
 
 class Driver(ABC):

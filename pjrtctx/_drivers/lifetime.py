@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from pjrtctx._drivers import _native
-from pjrtctx._errors import PlatformUnavailable
+from pjrtctx._types.errors import PlatformUnavailable
 
 CLOSED = "the platform is closed; open a new Context, and load the model again"
 FORKED = (

@@ -7,7 +7,7 @@ import socket
 import time
 from contextlib import ExitStack, suppress
 
-from pjrtctx._job import Job, is_loopback
+from pjrtctx._types.job import Job, is_loopback
 
 RETRY_SECONDS, GREETING_SECONDS = 0.1, 2
 ALL_PRESENT = "all present"

@@ -6,8 +6,8 @@ from enum import IntEnum
 import numpy as np
 
 from pjrtctx._drivers.protobuf import fields, integers
-from pjrtctx._errors import CompileError
-from pjrtctx._spec import Tiling
+from pjrtctx._types.errors import CompileError
+from pjrtctx._types.spec import Tiling
 
 
 class _Field(IntEnum):

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Protocol
 
 from pjrtctx._compiler.spec import no_entry_point
-from pjrtctx._errors import CompileError, LoadError
-from pjrtctx._files import foreign, foreign_folder, read_head, reading
+from pjrtctx._files.paths import foreign, foreign_folder, read_head, reading
 from pjrtctx._formats import bundle, jax_export, onnx, stablehlo, torch_xla
 from pjrtctx._formats.model_file import ModelFile, Request
+from pjrtctx._types.errors import CompileError, LoadError
 
 
 class Format(Protocol):

@@ -10,15 +10,15 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from pjrtctx._dtypes import ELEMENT_TYPES
-from pjrtctx._errors import Error, LoadError
-from pjrtctx._files import MAX_JSON_BYTES, writing
+from pjrtctx._files.paths import MAX_JSON_BYTES, writing
 from pjrtctx._formats import onnx, stablehlo
 from pjrtctx._formats.model_file import ModelFile, Request
 from pjrtctx._formats.onnx.source import OnnxSource
-from pjrtctx._progress import progress
-from pjrtctx._signature import Leaf
-from pjrtctx._tree import MAX_DEPTH, Tree
+from pjrtctx._process.progress import progress
+from pjrtctx._types.dtypes import ELEMENT_TYPES
+from pjrtctx._types.errors import Error, LoadError
+from pjrtctx._types.signature import Leaf
+from pjrtctx._types.tree import MAX_DEPTH, Tree
 from pjrtctx._weights.tensor import CHUNK_BYTES, Tensor, in_file
 
 MAGIC, VERSION = b"PJRTX\r\n\x1a", 2  # a transfer as text would change those last bytes

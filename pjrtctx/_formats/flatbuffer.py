@@ -3,7 +3,7 @@
 from flatbuffers import number_types
 from flatbuffers.table import Table as RawTable
 
-from pjrtctx._errors import LoadError
+from pjrtctx._types.errors import LoadError
 
 _KINDS = {
     1: number_types.Uint8Flags,

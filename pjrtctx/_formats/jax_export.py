@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from pjrtctx._errors import LoadError
 from pjrtctx._formats import stablehlo, torchax
 from pjrtctx._formats.flatbuffer import Table
 from pjrtctx._formats.model_file import ModelFile, Request
-from pjrtctx._signature import MAX_LEAVES, Leaf
-from pjrtctx._tree import MAX_DEPTH, Tree
+from pjrtctx._types.errors import LoadError
+from pjrtctx._types.signature import MAX_LEAVES, Leaf
+from pjrtctx._types.tree import MAX_DEPTH, Tree
 
 NEWEST_CALLING_CONVENTION = 10
 

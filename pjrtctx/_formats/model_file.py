@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._runtime.source import Source
-from pjrtctx._signature import Parameter, named_leaves
-from pjrtctx._spec import TensorSpec
-from pjrtctx._tree import Tree
+from pjrtctx._types.signature import Parameter, named_leaves
+from pjrtctx._types.spec import TensorSpec
+from pjrtctx._types.tree import Tree
 from pjrtctx._weights.tensor import Checkpoint, Tensor
 
 

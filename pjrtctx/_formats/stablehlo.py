@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from pjrtctx._compiler.spec import BYTECODE_MAGIC
-from pjrtctx._errors import LoadError
 from pjrtctx._formats.model_file import ModelFile, Request
 from pjrtctx._runtime.source import StableHloSource
-from pjrtctx._signature import MAX_LEAVES, Leaf
-from pjrtctx._spec import Signature, TensorSpec
-from pjrtctx._tree import Tree, leaves
+from pjrtctx._types.errors import LoadError
+from pjrtctx._types.signature import MAX_LEAVES, Leaf
+from pjrtctx._types.spec import Signature, TensorSpec
+from pjrtctx._types.tree import Tree, leaves
 
 _TEXT = re.compile(
     rb'(\xef\xbb\xbf)?\s*(//|[#!]\w[\w.]*\s*=|"?(builtin\.)?module\b|"?(func|sdy)\.)'

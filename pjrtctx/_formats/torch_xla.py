@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from pjrtctx._compiler.spec import no_entry_point
-from pjrtctx._dtypes import ELEMENT_TYPES
-from pjrtctx._errors import LoadError
-from pjrtctx._files import inside, read_json, reading
+from pjrtctx._files.paths import inside, read_json, reading
 from pjrtctx._formats import stablehlo
 from pjrtctx._formats.model_file import ModelFile, Request
-from pjrtctx._signature import Leaf
-from pjrtctx._spec import TensorSpec
-from pjrtctx._tree import MAX_DEPTH, Tree
+from pjrtctx._types.dtypes import ELEMENT_TYPES
+from pjrtctx._types.errors import LoadError
+from pjrtctx._types.signature import Leaf
+from pjrtctx._types.spec import TensorSpec
+from pjrtctx._types.tree import MAX_DEPTH, Tree
 from pjrtctx._weights import matching
 from pjrtctx._weights.checkpoints import npy
 

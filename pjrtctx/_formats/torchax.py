@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pjrtctx._formats.model_file import ModelFile
-from pjrtctx._signature import Leaf
+from pjrtctx._types.signature import Leaf
 
 
 def refine(file: ModelFile) -> ModelFile:

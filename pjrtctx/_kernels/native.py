@@ -1,7 +1,8 @@
 """The C side of the kernels, as it was built for this processor. Importing this needs no jaxlib."""
 
-from pjrtctx._compiler.sites import RESERVED_PREFIX
 from pjrtctx._kernels import _native
+
+RESERVED_PREFIX = "pjrtctx_kernel_"  # of the names of the handlers
 
 # A processor that we have no kernels for has no name here, and XLA does all of its work.
 INSTRUCTION_SET, PANEL_WIDTH, _exports = _native.instruction_set() or (None, 0, [])

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 
 from pjrtctx import _formats
-from pjrtctx import _records as records
 from pjrtctx._compiler.spec import CompileSpec, NeedsValues
-from pjrtctx._errors import ArgumentError, LoadError
-from pjrtctx._files import reading
+from pjrtctx._files.paths import reading
 from pjrtctx._formats import bundle
 from pjrtctx._formats.model_file import Request
 from pjrtctx._model import symbols
+from pjrtctx._process import records
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._runtime.compiler import Compiler
 from pjrtctx._runtime.native_code import Compiled
-from pjrtctx._signature import Parameter, program_inputs
+from pjrtctx._types.errors import ArgumentError, LoadError
+from pjrtctx._types.signature import Parameter, program_inputs
 from pjrtctx._weights import matching
 from pjrtctx._weights.checkpoints import open_checkpoint
 from pjrtctx._weights.store import Weight

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pjrtctx._errors import ArgumentError
 from pjrtctx._model import symbols
 from pjrtctx._model.binding import Binding, Shapes
 from pjrtctx._runtime.executable import Executable
-from pjrtctx._spec import Name, TensorSpec
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.spec import Name, TensorSpec
 
 Sizes = dict[str, int]
 

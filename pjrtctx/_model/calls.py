@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pjrtctx._drivers._native import flatten
-from pjrtctx._errors import ArgumentError
-from pjrtctx._pytree import is_array, is_class, named_values
-from pjrtctx._signature import Parameter
-from pjrtctx._tree import dotted, flatten_like, leaves, map_leaves
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.pytree import is_array, is_class, named_values
+from pjrtctx._types.signature import Parameter
+from pjrtctx._types.tree import dotted, flatten_like, leaves, map_leaves
 
 
 class CallSignature:

@@ -11,8 +11,7 @@ from typing import Any, Self
 from pjrtctx._drivers._native import unflatten
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device, first_local
-from pjrtctx._errors import ArgumentError
-from pjrtctx._files import as_path
+from pjrtctx._files.paths import as_path
 from pjrtctx._model import symbols
 from pjrtctx._model.buckets import Buckets
 from pjrtctx._model.calls import CallSignature, tuple_with_names
@@ -21,9 +20,10 @@ from pjrtctx._model.recompiles import RecompileWatch
 from pjrtctx._model.specializations import Specializations
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.executable import Executable, Launch
-from pjrtctx._signature import Leaf
-from pjrtctx._spec import TensorSpec
-from pjrtctx._tree import map_leaves
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.signature import Leaf
+from pjrtctx._types.spec import TensorSpec
+from pjrtctx._types.tree import map_leaves
 
 MAX_WAITING = 64  # calls of run_async that are under way; further ones queue
 

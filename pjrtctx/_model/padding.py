@@ -8,12 +8,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from pjrtctx._dtypes import BY_DTYPE, Array
-from pjrtctx._errors import ArgumentError, Error
 from pjrtctx._model.buckets import Buckets, Sizes, cannot_undo
 from pjrtctx._model.specializations import Specializations
 from pjrtctx._runtime.executable import Executable
 from pjrtctx._targets.system import logger
+from pjrtctx._types.dtypes import BY_DTYPE, Array
+from pjrtctx._types.errors import ArgumentError, Error
 
 
 class PaddedRunner:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pjrtctx._model import symbols
 from pjrtctx._model.binding import Shapes
-from pjrtctx._spec import TensorSpec
+from pjrtctx._types.spec import TensorSpec
 
 PATIENCE = 10  # shapes
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from pjrtctx._compiler.spec import MAX_KNOWN_INPUT, CompileSpec, NeedsValues
-from pjrtctx._errors import CompileError
 from pjrtctx._model import symbols
 from pjrtctx._model.binding import Binding, Shapes
-from pjrtctx._progress import progress
+from pjrtctx._process.progress import progress
 from pjrtctx._runtime.compiler import Compiler
 from pjrtctx._runtime.executable import Executable
+from pjrtctx._types.errors import CompileError
 from pjrtctx._weights.attach import BoundWeights
 from pjrtctx._weights.store import WeightStore
 

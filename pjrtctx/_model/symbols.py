@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from pjrtctx._errors import ArgumentError
-from pjrtctx._spec import ANY_RANK, Name, TensorSpec
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.spec import ANY_RANK, Name, TensorSpec
 
 MAX_SIZE = 2**31 - 1  # a program holds a size in an int32
 MAX_EXPRESSION = 500  # characters

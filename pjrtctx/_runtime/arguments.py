@@ -9,9 +9,9 @@ import numpy as np
 from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
-from pjrtctx._dtypes import BY_DTYPE, Array, DType
-from pjrtctx._errors import ArgumentError
-from pjrtctx._spec import ANY_RANK, TensorSpec, describe
+from pjrtctx._types.dtypes import BY_DTYPE, Array, DType
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.spec import ANY_RANK, TensorSpec, describe
 
 SCALARS = (bool, int, float, complex)
 

@@ -6,17 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pjrtctx import _records as records
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device, DeviceInfo
 from pjrtctx._drivers.interface import Client, Driver
-from pjrtctx._errors import ArgumentError, CompileError
-from pjrtctx._options import CompileOptions, CreateOptions, XlaOverride
+from pjrtctx._process import records
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.cache import Cache
+from pjrtctx._runtime.lanes import Lane
 from pjrtctx._runtime.registry import registry
 from pjrtctx._targets import system
 from pjrtctx._targets.target import Target, best_first
+from pjrtctx._types.errors import ArgumentError, CompileError
+from pjrtctx._types.options import CompileOptions, CreateOptions, XlaOverride
 
 _flags_read_by: dict[Driver, str] = {}
 
@@ -40,6 +41,7 @@ class Backend:
         self.threads = target.thread_count(options)
         self.target, self.driver, self.plugin = target, driver, driver.plugin
         self.client, self.cache = client, cache
+        self.lanes = [Lane() for _ in range(client.twin_count)]
         self.devices = tuple(best_first(found))
         eligible = (device for device in found if isinstance(device, Device))
         self.all_devices = tuple(sorted(eligible, key=lambda device: (device.process, device._id)))

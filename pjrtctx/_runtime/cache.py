@@ -9,11 +9,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from pjrtctx import _records as records
-from pjrtctx._atomic import PARTIAL, replacing
-from pjrtctx._errors import ArgumentError
 from pjrtctx._kernels import _native
+from pjrtctx._process import records
+from pjrtctx._process.atomic import PARTIAL, replacing
 from pjrtctx._targets.system import file_identity, installed, logger
+from pjrtctx._types.errors import ArgumentError
 
 MAX_BYTES = 4 * 2**30
 ORPHAN_SECONDS = 600  # after which a partly written file has no writer

@@ -14,11 +14,11 @@ from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
 from pjrtctx._drivers.handlers import Copier, python_handler
 from pjrtctx._drivers.interface import Client, Launcher
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import ArgumentError, ExecutionError
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.interrupts import interruptibly
-from pjrtctx._spec import TensorSpec, describe
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import ArgumentError, ExecutionError
+from pjrtctx._types.spec import TensorSpec, describe
 
 if TYPE_CHECKING:
     from pjrtctx._runtime.sharded import Placement

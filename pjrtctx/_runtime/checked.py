@@ -8,8 +8,8 @@ import numpy as np
 from pjrtctx._compiler.spec import ProgramInfo
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.interface import Client, Launcher
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import ExecutionError
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import ExecutionError
 
 
 class CheckedLauncher(Launcher):

@@ -10,16 +10,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pjrtctx import _records as records
 from pjrtctx._compiler.spec import CompileSpec, ProgramInfo
 from pjrtctx._drivers import compile_options
 from pjrtctx._drivers._native import release_free_memory
 from pjrtctx._drivers.device import Device, first_local
-from pjrtctx._errors import CompileError
 from pjrtctx._kernels.native import INSTRUCTION_SET
-from pjrtctx._options import CompileOptions
-from pjrtctx._phases import phase
-from pjrtctx._progress import progress
+from pjrtctx._process import records
+from pjrtctx._process.phases import phase
+from pjrtctx._process.progress import progress
 from pjrtctx._runtime import layouts, native_code
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache, digest
@@ -29,6 +27,8 @@ from pjrtctx._runtime.linker import Linker
 from pjrtctx._runtime.native_code import Compiled
 from pjrtctx._runtime.source import Source
 from pjrtctx._targets.system import logger
+from pjrtctx._types.errors import CompileError
+from pjrtctx._types.options import CompileOptions
 
 
 @dataclass(frozen=True)

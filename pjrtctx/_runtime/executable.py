@@ -3,20 +3,22 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from pjrtctx._compiler.spec import ProgramInfo
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device, first_local
-from pjrtctx._drivers.interface import Client, Program
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import ArgumentError
+from pjrtctx._drivers.interface import Program
 from pjrtctx._runtime import arguments
+from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.callbacks import RUN_NUMBER, Callbacks, CallingLauncher
 from pjrtctx._runtime.checked import CheckedLauncher
 from pjrtctx._runtime.interrupts import interruptibly
+from pjrtctx._runtime.lanes import Overflow
 from pjrtctx._runtime.sharded import Placement, ShardedLauncher
-from pjrtctx._spec import Signature, TensorSpec
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.spec import Signature, TensorSpec
 
 T = TypeVar("T")
 Launch = Callable[[tuple[Any, ...]], T | None]
@@ -47,7 +49,7 @@ class Executable:
 
     def __init__(
         self,
-        client: Client,
+        backend: Backend,
         program: Program,
         info: ProgramInfo,
         devices: tuple[Device, ...],
@@ -55,6 +57,7 @@ class Executable:
         weights: Sequence[tuple[TensorSpec, Holder]],
         callbacks: Callbacks,
     ) -> None:
+        client = backend.client
         self.inputs, self.outputs, self._donated, *_ = info.signature
         self.devices, self.device = devices, first_local(devices)
         self._client, self._program, self._weights = client, program, weights
@@ -72,6 +75,9 @@ class Executable:
             for at, (_, e) in enumerate(weights, len(passed))
         }
         launcher = program.launcher(signature, bound)
+        if backend.lanes and len(devices) == 1 and not self._donated:
+            overflow = Overflow(client, backend.lanes, program, self.device, signature, bound)
+            cast(Any, launcher).overflow = overflow
         if len(devices) > 1:
             launcher = ShardedLauncher(launcher, placements[: len(passed)], placements[count:])
         if info.sites:

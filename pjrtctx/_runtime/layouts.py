@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pjrtctx._compiler.spec import ProgramInfo
 from pjrtctx._drivers.device import Device
 from pjrtctx._drivers.interface import Program
-from pjrtctx._errors import CompileError
 from pjrtctx._runtime.callbacks import RUN_NUMBER
 from pjrtctx._runtime.sharded import Placement
-from pjrtctx._spec import TensorSpec, Tiling
+from pjrtctx._types.errors import CompileError
+from pjrtctx._types.spec import TensorSpec, Tiling
 
 
 def tilings(info: ProgramInfo, program: Program) -> tuple[Tiling, ...]:

@@ -5,10 +5,10 @@ from typing import Any
 
 from pjrtctx._compiler.spec import ProgramInfo
 from pjrtctx._drivers import compile_options
-from pjrtctx._errors import CompileError
-from pjrtctx._options import CompileOptions
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
+from pjrtctx._types.errors import CompileError
+from pjrtctx._types.options import CompileOptions
 
 NO_HANDLER = ("NOT_FOUND", "UNIMPLEMENTED")
 

@@ -7,10 +7,10 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from pjrtctx import _records as records
 from pjrtctx._compiler.spec import ProgramInfo
 from pjrtctx._drivers.interface import Program
 from pjrtctx._kernels.native import MEMBERS
+from pjrtctx._process import records
 from pjrtctx._runtime.cache import digest, own_files
 
 

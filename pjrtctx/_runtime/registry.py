@@ -8,11 +8,11 @@ from typing import Any
 from pjrtctx._compiler.sites import HOST_HANDLER
 from pjrtctx._drivers.handlers import address_of, forwarding_handler
 from pjrtctx._drivers.interface import Driver
-from pjrtctx._errors import ArgumentError, CompileError, PlatformUnavailable
 from pjrtctx._kernels.native import HANDLERS
 from pjrtctx._runtime.callbacks import host_handler
 from pjrtctx._targets import jaxlib_kernels
 from pjrtctx._targets.target import Target
+from pjrtctx._types.errors import ArgumentError, CompileError, PlatformUnavailable
 
 HasHandler = Callable[[str], bool]  # whether a call of this name compiles
 

@@ -10,10 +10,10 @@ import numpy as np
 from pjrtctx._drivers.buffer import Buffer, Shard
 from pjrtctx._drivers.device import Device
 from pjrtctx._drivers.interface import Client, Launcher
-from pjrtctx._dtypes import Array, DType
-from pjrtctx._errors import ArgumentError, ExchangeError
 from pjrtctx._runtime import arguments
-from pjrtctx._spec import TensorSpec, Tiling, describe
+from pjrtctx._types.dtypes import Array, DType
+from pjrtctx._types.errors import ArgumentError, ExchangeError
+from pjrtctx._types.spec import TensorSpec, Tiling, describe
 
 Index = tuple[slice, ...]
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, TypeVar
 
-from pjrtctx import _records as records
 from pjrtctx._compiler.spec import CompileSpec, Lowered, Survey
+from pjrtctx._process import records
 from pjrtctx._runtime.cache import Cache, digest
-from pjrtctx._spec import Signature
+from pjrtctx._types.spec import Signature
 
 T = TypeVar("T")
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.device import Device, DeviceInfo
 from pjrtctx._drivers.interface import Client, DeviceFacts, Driver
-from pjrtctx._errors import PlatformUnavailable
-from pjrtctx._options import CompileOptions, CreateOptions, PluginOption, XlaOverride
 from pjrtctx._targets import system
 from pjrtctx._targets.target import Hardware, Target
+from pjrtctx._types.errors import PlatformUnavailable
+from pjrtctx._types.options import CompileOptions, CreateOptions, PluginOption, XlaOverride
 
 JAXLIB = "jaxlib"
 FEWEST_RUNS, MOST_RUNS = 4, 16  # that can go side by side; between these, one for each core

@@ -11,14 +11,14 @@ from pathlib import Path
 from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.device import DeviceInfo
 from pjrtctx._drivers.interface import Client, DeviceFacts, Driver
-from pjrtctx._dtypes import DType
-from pjrtctx._errors import PlatformUnavailable
-from pjrtctx._options import CompileOptions, CreateOptions, XlaOverride
 from pjrtctx._targets import system
 from pjrtctx._targets.cuda_libraries import Libraries
 from pjrtctx._targets.gpu import Gpu
 from pjrtctx._targets.staging import Runtime, StagingCopier
 from pjrtctx._targets.target import BFLOAT16, FLOAT16, FLOAT32, Absent, Hardware
+from pjrtctx._types.dtypes import DType
+from pjrtctx._types.errors import PlatformUnavailable
+from pjrtctx._types.options import CompileOptions, CreateOptions, XlaOverride
 
 OLDEST_CAPABILITY = (5, 3)
 OLDEST_FOR_CUDA_13 = (7, 5)

@@ -1,7 +1,7 @@
 """The NVIDIA cards that can be compiled for without having one. The figures are OpenXLA's."""
 
-from pjrtctx._errors import ArgumentError
 from pjrtctx._targets.target import Absent
+from pjrtctx._types.errors import ArgumentError
 
 # XLA divides by several of these, so none may be left out.
 _EVERY_CARD = {

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pjrtctx._errors import PlatformUnavailable
 from pjrtctx._targets import system
+from pjrtctx._types.errors import PlatformUnavailable
 
 # Each library comes after those that it needs, with the folder that has it under CUDA 12.
 # CUDA 13 gathers all but the last two in nvidia/cu13.

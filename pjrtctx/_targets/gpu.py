@@ -7,8 +7,8 @@ from typing import Any
 
 from pjrtctx._drivers.device import DeviceInfo
 from pjrtctx._drivers.interface import Client, DeviceFacts, Driver
-from pjrtctx._options import CompileOptions, CreateOptions, PluginOption, XlaOverride
 from pjrtctx._targets.target import Target, best_first
+from pjrtctx._types.options import CompileOptions, CreateOptions, PluginOption, XlaOverride
 
 # XLA's default of 0.75 is meant for preallocation, but it also caps a pool that grows.
 GROWING_POOL_LIMIT = 0.95

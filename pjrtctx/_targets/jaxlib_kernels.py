@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
-from pjrtctx._environment import LOG_LEVEL, default_variables
+from pjrtctx._process.environment import LOG_LEVEL, default_variables
 from pjrtctx._targets.system import logger
 
 

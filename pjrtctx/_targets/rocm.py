@@ -12,14 +12,14 @@ from pathlib import Path
 from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.device import DeviceInfo
 from pjrtctx._drivers.interface import Client, DeviceFacts, Driver
-from pjrtctx._errors import PlatformUnavailable
-from pjrtctx._options import CreateOptions, PluginOption
 from pjrtctx._targets import system
 from pjrtctx._targets.gpu import Gpu
 from pjrtctx._targets.rocm_cards import Card
 from pjrtctx._targets.rocm_installation import Installation, find_installation
 from pjrtctx._targets.staging import Runtime, StagingCopier
 from pjrtctx._targets.target import Hardware, best_first
+from pjrtctx._types.errors import PlatformUnavailable
+from pjrtctx._types.options import CreateOptions, PluginOption
 
 BLOCKING_WAITS = 4  # for hipSetDeviceFlags
 OLDEST_FOR_ROCM_EXTRA = (7, 14)

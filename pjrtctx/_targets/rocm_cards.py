@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from pjrtctx._dtypes import DType
 from pjrtctx._targets.target import BFLOAT16, FLOAT16, FLOAT32
+from pjrtctx._types.dtypes import DType
 
 CDNA = (0x908, 0x90A, 0x942, 0x950)
 APUS = (0x801, 0x902, 0x90C, 0x1013, 0x1033, 0x1035, 0x1036, 0x1103, *range(0x1150, 0x1160))

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pjrtctx._drivers.handlers import Copier
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import ExecutionError
-from pjrtctx._spec import TensorSpec
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import ExecutionError
+from pjrtctx._types.spec import TensorSpec
 
 BLOCK_BYTES = 8 * 2**20  # each copy in progress holds one block, whatever the arrays' size
 WAIT_SECONDS = 60  # for a block, if failed copies have used up those of a run

@@ -13,11 +13,11 @@ from pjrtctx._drivers.device import Device, DeviceInfo
 from pjrtctx._drivers.handlers import Copier
 from pjrtctx._drivers.interface import Client, DeviceFacts, Driver
 from pjrtctx._drivers.pjrt import driver as pjrt
-from pjrtctx._dtypes import DType
-from pjrtctx._environment import LOG_LEVEL, default_variables
-from pjrtctx._errors import PlatformUnavailable
-from pjrtctx._options import CompileOptions, CreateOptions, PluginOption, XlaOverride
+from pjrtctx._process.environment import LOG_LEVEL, default_variables
 from pjrtctx._targets import system
+from pjrtctx._types.dtypes import DType
+from pjrtctx._types.errors import PlatformUnavailable
+from pjrtctx._types.options import CompileOptions, CreateOptions, PluginOption, XlaOverride
 
 FLOAT32, FLOAT16, BFLOAT16 = map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16))
 GIB = 2**30

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from pjrtctx._drivers.device import DeviceInfo
 from pjrtctx._drivers.interface import Client, DeviceFacts
-from pjrtctx._errors import ArgumentError
-from pjrtctx._options import CreateOptions
 from pjrtctx._targets import system
 from pjrtctx._targets.target import BFLOAT16, GIB, Absent, Hardware, Target
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.options import CreateOptions
 
 GOOGLE = "0x1ae0"
 CHIPS = {f"0x{id:04x}" for id in (0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83)}

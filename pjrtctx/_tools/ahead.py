@@ -6,17 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pjrtctx import _errors as errors
-from pjrtctx import _files as files
 from pjrtctx._context import child
 from pjrtctx._context.context import Context
 from pjrtctx._drivers.device import Device
+from pjrtctx._files import paths as files
 from pjrtctx._formats.model_file import Request
 from pjrtctx._model import symbols
 from pjrtctx._model.binding import Binding
 from pjrtctx._model.buckets import Buckets
-from pjrtctx._options import CompileOptions, CreateOptions
-from pjrtctx._progress import progress
+from pjrtctx._process.progress import progress
 from pjrtctx._runtime import native_code
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
@@ -24,6 +22,8 @@ from pjrtctx._runtime.compiler import Compiler
 from pjrtctx._runtime.executable import summary
 from pjrtctx._runtime.linker import Linker
 from pjrtctx._targets.target import FLOAT32, Target
+from pjrtctx._types import errors
+from pjrtctx._types.options import CompileOptions, CreateOptions
 
 PathLike = str | os.PathLike[str]
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pjrtctx._dtypes import Array
-from pjrtctx._spec import describe
 from pjrtctx._tools.values import named
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.spec import describe
 
 
 def compare(

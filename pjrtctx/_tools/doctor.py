@@ -12,13 +12,13 @@ import numpy as np
 from pjrtctx._context import child, probe, trial
 from pjrtctx._context.context import Context
 from pjrtctx._context.report import TargetReport
-from pjrtctx._errors import Error, ExecutionError
-from pjrtctx._options import CompileOptions, CreateOptions
-from pjrtctx._platform import Platform
+from pjrtctx._model.platform import Platform
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._targets.gpu import Gpu
 from pjrtctx._targets.target import Target
+from pjrtctx._types.errors import Error, ExecutionError
+from pjrtctx._types.options import CompileOptions, CreateOptions
 
 PACKAGES = (
     "pjrtctx",

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pjrtctx._compiler.spec import Survey
-from pjrtctx._errors import Error
-from pjrtctx._files import to_read
+from pjrtctx._files.paths import to_read
 from pjrtctx._formats.model_file import Request
 from pjrtctx._model.binding import Binding
-from pjrtctx._platform import Platform
+from pjrtctx._model.platform import Platform
 from pjrtctx._runtime.linker import Linker
-from pjrtctx._spec import TensorSpec
-from pjrtctx._tree import dotted, leaves
+from pjrtctx._types.errors import Error
+from pjrtctx._types.spec import TensorSpec
+from pjrtctx._types.tree import dotted, leaves
 from pjrtctx._weights.upload import check_room
 
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from pjrtctx._errors import ArgumentError
-from pjrtctx._files import as_path, writing
+from pjrtctx._files.paths import as_path, writing
 from pjrtctx._model.model import Model
-from pjrtctx._phases import Span, phase, recording
-from pjrtctx._platform import Platform
-from pjrtctx._progress import progress
+from pjrtctx._model.platform import Platform
+from pjrtctx._process.phases import Span, phase, recording
+from pjrtctx._process.progress import progress
 from pjrtctx._tools.profile import by_kernel
 from pjrtctx._tools.values import call_with, sample_inputs
+from pjrtctx._types.errors import ArgumentError
 
 SECONDS = 2  # for the timed calls, unless their number is given
 LEAST_CALLS, MOST_CALLS, TRACED_CALLS = 5, 100_000, 10

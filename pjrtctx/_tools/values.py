@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from pjrtctx._dtypes import BY_DTYPE, Array
-from pjrtctx._errors import ArgumentError
-from pjrtctx._files import as_path, read_head, reading, to_read, writing
+from pjrtctx._files.paths import as_path, read_head, reading, to_read, writing
 from pjrtctx._model import symbols
 from pjrtctx._model.model import Model
-from pjrtctx._pytree import named_values, open_node
 from pjrtctx._runtime import arguments
-from pjrtctx._spec import TensorSpec
-from pjrtctx._tree import leaves
+from pjrtctx._types.dtypes import BY_DTYPE, Array
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.pytree import named_values, open_node
+from pjrtctx._types.spec import TensorSpec
+from pjrtctx._types.tree import leaves
 from pjrtctx._weights.checkpoints import npy, open_checkpoint, safetensors
 from pjrtctx._weights.matching import typed_as
 

@@ -9,8 +9,8 @@ import numpy as np
 from pjrtctx._compiler.spec import Form
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device, first_local
-from pjrtctx._phases import phase
-from pjrtctx._progress import progress
+from pjrtctx._process.phases import phase
+from pjrtctx._process.progress import progress
 from pjrtctx._runtime import layouts
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.callbacks import Callbacks
@@ -81,8 +81,8 @@ class BoundWeights:
             form = plan.forms[index]
             name = names[form.attributes[0]] if form.operation == "weight" else spec.name
             bound.append((spec._replace(name=name), entry))
-        program, client = compiled.programs[0], self.backend.client
-        return Executable(client, program, info, self.devices, placements, bound, callbacks)
+        program = compiled.programs[0]
+        return Executable(self.backend, program, info, self.devices, placements, bound, callbacks)
 
     def remember(self, key: Hashable, buffer: Buffer, chain: Sequence[Form]) -> Entry:
         entry = self.store.entries.setdefault(key, Entry(buffer, chain))

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from pjrtctx._compiler.spec import Form
-from pjrtctx._dtypes import Array
+from pjrtctx._types.dtypes import Array
 
 LOSSLESS = ("reshape", "transpose", "pad")
 

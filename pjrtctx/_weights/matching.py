@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from pjrtctx._dtypes import BY_DTYPE
-from pjrtctx._errors import LoadError
 from pjrtctx._runtime import arguments
-from pjrtctx._signature import Leaf, Parameter
-from pjrtctx._spec import TensorSpec, describe
-from pjrtctx._tree import dotted, leaves
+from pjrtctx._types.dtypes import BY_DTYPE
+from pjrtctx._types.errors import LoadError
+from pjrtctx._types.signature import Leaf, Parameter
+from pjrtctx._types.spec import TensorSpec, describe
+from pjrtctx._types.tree import dotted, leaves
 from pjrtctx._weights.checkpoints import positions
 from pjrtctx._weights.tensor import Checkpoint, Tensor
 

@@ -11,12 +11,12 @@ import numpy as np
 from pjrtctx._compiler.spec import Form
 from pjrtctx._drivers._native import release_free_memory
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import ArgumentError
-from pjrtctx._progress import progress
+from pjrtctx._process.progress import progress
 from pjrtctx._runtime.native_code import Compiled
 from pjrtctx._runtime.sharded import Placement
-from pjrtctx._spec import Signature, TensorSpec
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.spec import Signature, TensorSpec
 from pjrtctx._weights import upload
 from pjrtctx._weights.evaluate import LOSSLESS, evaluate
 from pjrtctx._weights.store import Entry, Weight

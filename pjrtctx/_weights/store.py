@@ -14,9 +14,9 @@ import numpy as np
 
 from pjrtctx._compiler.spec import Form
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import LoadError
 from pjrtctx._runtime.arguments import host_array
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import LoadError
 from pjrtctx._weights.evaluate import undo
 from pjrtctx._weights.tensor import Tensor
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._dtypes import Array, DType
-from pjrtctx._errors import LoadError
-from pjrtctx._files import reading, reopener, version_of
+from pjrtctx._files.paths import reading, reopener, version_of
 from pjrtctx._runtime.arguments import host_array
+from pjrtctx._types.dtypes import Array, DType
+from pjrtctx._types.errors import LoadError
 
 CHUNK_BYTES = 2**20  # a zip file reads through a copy of this size
 

@@ -9,11 +9,11 @@ import numpy as np
 from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device, first_local
-from pjrtctx._dtypes import BY_DTYPE, Array, DType
-from pjrtctx._errors import LoadError
-from pjrtctx._progress import progress
+from pjrtctx._process.progress import progress
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.backend import Backend
+from pjrtctx._types.dtypes import BY_DTYPE, Array, DType
+from pjrtctx._types.errors import LoadError
 from pjrtctx._weights.tensor import Tensor
 
 IN_PLACE_BYTES = 2**18  # from this size on, a second copy in memory is worth avoiding

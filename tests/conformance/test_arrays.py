@@ -8,7 +8,7 @@ import pytest
 from support import floats, identity, lower
 
 from pjrtctx import ArgumentError, Buffer
-from pjrtctx._dtypes import ELEMENT_TYPES
+from pjrtctx._types.dtypes import ELEMENT_TYPES
 
 every_type = pytest.mark.parametrize("element", ELEMENT_TYPES, ids=lambda t: t.dtype.name)
 

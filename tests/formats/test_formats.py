@@ -8,7 +8,7 @@ from support import ADD, EXPORTS, assert_gives_saved_results, export, floats, lo
 
 from pjrtctx import ArgumentError, LoadError
 from pjrtctx._model import specializations, symbols
-from pjrtctx._spec import TensorSpec
+from pjrtctx._types.spec import TensorSpec
 
 A, B = floats(2, 4)
 

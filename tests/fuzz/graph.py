@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 
-from pjrtctx._dtypes import BY_DTYPE
+from pjrtctx._types.dtypes import BY_DTYPE
 
 MAX_ELEMENTS = 20_000
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.mlir import Operation, Type, Value, ir
-from pjrtctx._dtypes import BY_MLIR
+from pjrtctx._types.dtypes import BY_MLIR
 
 ELEMENTWISE = frozenset(
     f"stablehlo.{name}"

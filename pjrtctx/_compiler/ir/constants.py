@@ -11,7 +11,7 @@ from pjrtctx._compiler.ir.arrays import nbytes
 from pjrtctx._compiler.ir.function import Function, edit
 from pjrtctx._compiler.ir.mlir import Module, Operation, Value
 from pjrtctx._compiler.legalize import entry
-from pjrtctx._dtypes import BY_MLIR
+from pjrtctx._types.dtypes import BY_MLIR
 
 GROWTH, SLACK_BYTES = 1.25, 4096  # what padding may add, and still count as no growth
 LARGE_BYTES = 16 * 2**10

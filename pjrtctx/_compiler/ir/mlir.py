@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from pjrtctx._environment import LOG_LEVEL, default_variables
-from pjrtctx._errors import CompileError, Error
+from pjrtctx._process.environment import LOG_LEVEL, default_variables
+from pjrtctx._types.errors import CompileError, Error
 
 # jaxlib takes its log level from whoever imports it first. This is the one that jax would set.
 with default_variables({LOG_LEVEL: "1"}):

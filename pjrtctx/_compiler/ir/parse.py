@@ -7,7 +7,7 @@ from itertools import accumulate
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.mlir import Module, Operation, ir, stablehlo
 from pjrtctx._compiler.spec import BYTECODE_MAGIC, no_entry_point
-from pjrtctx._errors import CompileError
+from pjrtctx._types.errors import CompileError
 
 MAX_NESTING = 200  # MLIR's parser recurses, and has no limit of its own
 MAX_OPERATIONS = 5_000_000

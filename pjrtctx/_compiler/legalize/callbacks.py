@@ -13,8 +13,8 @@ from pjrtctx._compiler.ir.function import edit
 from pjrtctx._compiler.ir.mlir import Module, Operation, Value, ir, sdy
 from pjrtctx._compiler.legalize import entry, first_device
 from pjrtctx._compiler.sites import HOST_HANDLER, Site, widened
-from pjrtctx._dtypes import BY_DTYPE
-from pjrtctx._errors import CompileError
+from pjrtctx._types.dtypes import BY_DTYPE
+from pjrtctx._types.errors import CompileError
 
 _CARRIERS = (*CONTROL_FLOW, "sdy.manual_computation")
 

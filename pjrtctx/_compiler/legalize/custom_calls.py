@@ -5,8 +5,9 @@ import re
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.mlir import Module, ir
 from pjrtctx._compiler.legalize import versions
-from pjrtctx._compiler.sites import HOST_HANDLER, RESERVED_PREFIX
-from pjrtctx._errors import CompileError
+from pjrtctx._compiler.sites import HOST_HANDLER
+from pjrtctx._kernels.native import RESERVED_PREFIX
+from pjrtctx._types.errors import CompileError
 
 TYPED_FFI = 4
 

@@ -5,9 +5,9 @@ import math
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.function import Function, edit
 from pjrtctx._compiler.ir.mlir import Module, Type, Value, ir
-from pjrtctx._dtypes import BY_MLIR
-from pjrtctx._errors import CompileError
-from pjrtctx._spec import Signature, TensorSpec
+from pjrtctx._types.dtypes import BY_MLIR
+from pjrtctx._types.errors import CompileError
+from pjrtctx._types.spec import Signature, TensorSpec
 
 MAX_RANK = 64  # NumPy's
 MAX_BYTES = 2**60

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.function import edit
 from pjrtctx._compiler.ir.mlir import Module, Type, ir, stablehlo, xla
-from pjrtctx._errors import ArgumentError, CompileError
+from pjrtctx._types.errors import ArgumentError, CompileError
 
 # JAX's own assertions name the constraint that failed.
 _ASSERTION = re.compile(r"Input shapes do not match.*?(?=\s*Please see|\n|$)")

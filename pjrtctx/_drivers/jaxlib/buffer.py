@@ -9,8 +9,8 @@ from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
 from pjrtctx._drivers.jaxlib import internals
 from pjrtctx._drivers.jaxlib.internals import RawArray
-from pjrtctx._dtypes import Array, DType
-from pjrtctx._errors import ArgumentError, Error, ExecutionError
+from pjrtctx._types.dtypes import Array, DType
+from pjrtctx._types.errors import ArgumentError, Error, ExecutionError
 
 if TYPE_CHECKING:
     from pjrtctx._drivers.jaxlib.driver import JaxlibClient

@@ -15,9 +15,9 @@ from pjrtctx._drivers.jaxlib import internals
 from pjrtctx._drivers.jaxlib.buffer import JaxlibBuffer, is_over, raising, translated
 from pjrtctx._drivers.jaxlib.internals import RawArray
 from pjrtctx._drivers.jaxlib.program import JaxlibProgram
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import CompileError, ExecutionError, PlatformUnavailable
-from pjrtctx._options import PluginOption
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import CompileError, ExecutionError, PlatformUnavailable
+from pjrtctx._types.options import PluginOption
 
 MAX_IN_FLIGHT = 30  # with 32, XLA blocks inside a launch, where Ctrl-C cannot reach
 
@@ -68,7 +68,7 @@ class JaxlibClient(Client):
         with self.in_use():
             return dict(self._devices[device_id].memory_stats() or {})
 
-    def upload(self, array: Array, device: Device) -> "JaxlibBuffer":
+    def upload(self, array: Array, device: Device, borrows: bool = False) -> "JaxlibBuffer":
         with self.in_use(), raising(ExecutionError):
             raw = self.upload_raw(array, device)
             return JaxlibBuffer(self, raw, array.shape, array.dtype, device)

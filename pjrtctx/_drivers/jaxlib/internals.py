@@ -5,8 +5,8 @@ import threading
 from functools import lru_cache
 from typing import Any
 
-from pjrtctx._dtypes import Array
-from pjrtctx._environment import LOG_LEVEL, default_variables
+from pjrtctx._process.environment import LOG_LEVEL, default_variables
+from pjrtctx._types.dtypes import Array
 
 with default_variables({LOG_LEVEL: "2"}):  # errors only; jax would set it for good
     import jax  # jaxlib's arrays are unusable without it

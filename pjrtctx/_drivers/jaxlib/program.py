@@ -12,9 +12,9 @@ from pjrtctx._drivers.interface import Bound, Launcher, Program
 from pjrtctx._drivers.jaxlib import internals
 from pjrtctx._drivers.jaxlib.buffer import JaxlibBuffer, raising, translated
 from pjrtctx._drivers.jaxlib.internals import RawArray, RawExecutable
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import CompileError, ExecutionError
-from pjrtctx._spec import Signature, TensorSpec
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import CompileError, ExecutionError
+from pjrtctx._types.spec import Signature, TensorSpec
 
 if TYPE_CHECKING:
     from pjrtctx._drivers.jaxlib.driver import JaxlibClient

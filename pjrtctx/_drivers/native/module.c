@@ -42,7 +42,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "pjrtctx._drivers._nativ
                                  functions};
 
 static int import_errors(void) {
-  PyObject *errors = PyImport_ImportModule("pjrtctx._errors");
+  PyObject *errors = PyImport_ImportModule("pjrtctx._types.errors");
   bool found = errors && (ArgumentError = PyObject_GetAttrString(errors, "ArgumentError")) &&
                (ExecutionError = PyObject_GetAttrString(errors, "ExecutionError")) &&
                (PlatformUnavailable = PyObject_GetAttrString(errors, "PlatformUnavailable"));

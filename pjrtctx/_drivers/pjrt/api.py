@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from pjrtctx._errors import Error, PlatformUnavailable
-from pjrtctx._options import PluginOption
+from pjrtctx._types.errors import Error, PlatformUnavailable
+from pjrtctx._types.options import PluginOption
 
 ffi = import_module("pjrtctx._drivers.pjrt._abi").ffi  # which the build makes from pjrt_abi.h
 

@@ -10,10 +10,9 @@ from pjrtctx._drivers.device import Device
 from pjrtctx._drivers.interface import Bound, Client, DeviceFacts, Launcher, Program
 from pjrtctx._drivers.pjrt import executables
 from pjrtctx._drivers.pjrt.api import SLOTS, Api, address, ffi, read_values, text
-from pjrtctx._drivers.pjrt.lanes import Lanes, Overflow
-from pjrtctx._dtypes import ELEMENT_TYPES, Array
-from pjrtctx._errors import CompileError, ExecutionError, PlatformUnavailable
-from pjrtctx._spec import Signature
+from pjrtctx._types.dtypes import ELEMENT_TYPES, Array
+from pjrtctx._types.errors import CompileError, ExecutionError, PlatformUnavailable
+from pjrtctx._types.spec import Signature
 
 T = TypeVar("T")
 
@@ -30,7 +29,7 @@ class PjrtClient(_native.Client, Client):
         self.refusal = "the client could not be created"
         self._api, self._handle, self._callbacks = api, handle, callbacks
         self._executables: set[Any] = set()
-        self._lanes: Lanes | None = None
+        self._twins: list[Client] = []
         self._devices: dict[int, Any] = {}
         named = api.call("Client_PlatformName", PlatformUnavailable, client=handle)
         self._is_cpu = text(named.platform_name, named.platform_name_size) == "cpu"
@@ -86,7 +85,12 @@ class PjrtClient(_native.Client, Client):
         return ""
 
     def allow_overlap(self, create_client: Callable[[], Client], count: int) -> None:
-        self._lanes = Lanes(create_client, count) if self._is_cpu else None
+        self._create_twin, self.twin_count = create_client, count if self._is_cpu else 0
+
+    def open_twin(self) -> Client:
+        self._twins.append(twin := self._create_twin())
+        twin.devices()
+        return twin
 
     def upload(self, array: Array, device: Device, borrows: bool = False) -> Buffer:
         handle = address(self._devices[device._id])
@@ -114,7 +118,7 @@ class PjrtClient(_native.Client, Client):
                 serialized_executable_size=len(native),
             )
             return PjrtProgram(
-                self, loaded.loaded_executable, devices, native if self._lanes else None
+                self, loaded.loaded_executable, devices, native if self.twin_count else None
             )
 
     def _take_status(self, error: int) -> tuple[str, str]:
@@ -129,8 +133,8 @@ class PjrtClient(_native.Client, Client):
                 self._api.call("LoadedExecutable_Destroy", ExecutionError, executable=executable)
 
     def _destroy(self) -> None:
-        if self._lanes:
-            self._lanes.close()
+        for twin in self._twins:
+            twin.close()
         for executable in list(self._executables):
             self._release(executable)
         self._destroy_handles()
@@ -161,10 +165,7 @@ class PjrtProgram(Program):
             (s.shape, s.dtype, *place, None, False) for place in places for s in signature.outputs
         )
         handle, specs = address(self._handle), (*inputs, *outputs)
-        launcher = _native.Launcher(self._client, self, handle, len(places), specs, len(inputs))
-        if (lanes := self._client._lanes) and len(self._devices) == 1 and not donated:
-            launcher.overflow = Overflow(lanes, self, self._devices[0], signature, bound)
-        return launcher
+        return _native.Launcher(self._client, self, handle, len(places), specs, len(inputs))
 
     def shardings(self) -> tuple[list[bytes], list[bytes]]:
         return self._ask(executables.shardings)

@@ -13,8 +13,8 @@ from pjrtctx._drivers.handlers import forwarding_handler
 from pjrtctx._drivers.interface import Client, Driver, Plugin
 from pjrtctx._drivers.pjrt.api import Api, ffi, read_values, write_values
 from pjrtctx._drivers.pjrt.client import PjrtClient
-from pjrtctx._errors import PlatformUnavailable
-from pjrtctx._options import PluginOption
+from pjrtctx._types.errors import PlatformUnavailable
+from pjrtctx._types.options import PluginOption
 
 EXTENSIONS = (
     *("gpu_custom_call", "profiler", "custom_partitioner", "stream", "layouts", "ffi"),

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from pjrtctx._drivers.pjrt.api import Api, ffi, read_values, text
-from pjrtctx._errors import CompileError
+from pjrtctx._types.errors import CompileError
 
 _SIZES = ("generated_code", "argument", "output", "alias", "temp")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pjrtctx._drivers.pjrt.api import ffi, text
 from pjrtctx._drivers.protobuf import integer
-from pjrtctx._errors import ExecutionError
+from pjrtctx._types.errors import ExecutionError
 
 
 @contextmanager

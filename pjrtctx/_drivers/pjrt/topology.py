@@ -11,8 +11,8 @@ from pjrtctx._drivers.interface import Client, DeviceFacts, Program
 from pjrtctx._drivers.pjrt import executables
 from pjrtctx._drivers.pjrt.api import Api, ffi, write_values
 from pjrtctx._drivers.pjrt.client import describe_device
-from pjrtctx._errors import PlatformUnavailable
-from pjrtctx._options import PluginOption
+from pjrtctx._types.errors import PlatformUnavailable
+from pjrtctx._types.options import PluginOption
 
 
 def _absent(*args: Any, **keywords: Any) -> NoReturn:

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from pjrtctx._errors import LoadError
 from pjrtctx._formats.model_file import ModelFile, Request
 from pjrtctx._formats.onnx import skeleton
 from pjrtctx._formats.onnx.source import OnnxSource
-from pjrtctx._signature import Leaf
-from pjrtctx._spec import Name, TensorSpec, describe
+from pjrtctx._types.errors import LoadError
+from pjrtctx._types.signature import Leaf
+from pjrtctx._types.spec import Name, TensorSpec, describe
 from pjrtctx._weights.tensor import Checkpoint, Tensor
 
 FORMAT = "ONNX"

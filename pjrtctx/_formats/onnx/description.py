@@ -9,14 +9,14 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import LoadError
 from pjrtctx._formats.onnx import functions, operators
 from pjrtctx._formats.onnx.element_types import DTYPES, FLOAT32
 from pjrtctx._formats.onnx.graphs import in_order, label, opsets_of, subgraphs, tensor_index
 from pjrtctx._formats.onnx.skeleton import MAX_NESTING
 from pjrtctx._formats.onnx.source import Description
-from pjrtctx._spec import ANY_RANK, TensorSpec
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import LoadError
+from pjrtctx._types.spec import ANY_RANK, TensorSpec
 
 MAX_NODES = 1_000_000  # once functions are inlined
 

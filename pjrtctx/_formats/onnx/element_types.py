@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pjrtctx._dtypes import ELEMENT_TYPES
+from pjrtctx._types.dtypes import ELEMENT_TYPES
 
 _NAMES = """
     - float32 uint8 int8 uint16 int16 int32 int64 - bool float16 float64 uint32 uint64 complex64

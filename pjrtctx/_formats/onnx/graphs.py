@@ -4,7 +4,7 @@ import graphlib
 from collections.abc import Iterator
 from typing import Any
 
-from pjrtctx._errors import LoadError
+from pjrtctx._types.errors import LoadError
 
 
 def label(node: Any) -> str:

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from pjrtctx import _tracing
 from pjrtctx._compiler.spec import MAX_KNOWN_INPUT, CompileSpec, Cut, Lowered, NeedsValues
-from pjrtctx._errors import CompileError
 from pjrtctx._formats.onnx import description
 from pjrtctx._formats.onnx.source import OnnxSource
 from pjrtctx._formats.onnx.translator import Translator
 from pjrtctx._formats.onnx.values import Bounded, Unknown, Value
-from pjrtctx._spec import TensorSpec
+from pjrtctx._tracing import lowering
+from pjrtctx._types.errors import CompileError
+from pjrtctx._types.spec import TensorSpec
 
 MAX_KNOWN_WEIGHTS = 2**14  # elements
 
@@ -84,7 +84,7 @@ def _trace(
     # float32 means float32 in ONNX, where accelerators would use less by default.
     precision = "default" if spec.matmul_precision or spec.target == "cpu" else "highest"
     with (
-        _tracing.without_back_ends(),
+        lowering.without_back_ends(),
         jax.enable_x64(True),
         jax.disable_jit(False),
         jax.default_matmul_precision(precision),
@@ -92,5 +92,5 @@ def _trace(
         jax.numpy_rank_promotion("allow"),
     ):
         abstract = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays]
-        text = _tracing.lower(jax.jit(main, keep_unused=True).trace(*abstract), platform)
+        text = lowering.lower(jax.jit(main, keep_unused=True).trace(*abstract), platform)
     return Lowered(text, cuts=tuple(cuts), checks=tuple(checks))

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from pjrtctx._drivers import protobuf
-from pjrtctx._dtypes import BY_DTYPE, Array, DType
-from pjrtctx._errors import LoadError
-from pjrtctx._files import inside, reading
+from pjrtctx._files.paths import inside, reading
 from pjrtctx._formats.onnx.element_types import DTYPES
+from pjrtctx._types.dtypes import BY_DTYPE, Array, DType
+from pjrtctx._types.errors import LoadError
 from pjrtctx._weights.tensor import Tensor, in_file
 
 LARGE_BYTES = 256  # a smaller tensor stays in the graph, and becomes a constant of the program

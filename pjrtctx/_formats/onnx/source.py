@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from pjrtctx import _records as records
 from pjrtctx._compiler.spec import CompileSpec, Lowered, Survey
-from pjrtctx._dtypes import DType
+from pjrtctx._process import records
 from pjrtctx._runtime.cache import Cache, digest
-from pjrtctx._spec import TensorSpec
+from pjrtctx._types.dtypes import DType
+from pjrtctx._types.spec import TensorSpec
 
 
 class Description(NamedTuple):

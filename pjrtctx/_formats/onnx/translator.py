@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 
-from pjrtctx._errors import CompileError, Error
 from pjrtctx._formats.onnx import bounded, functions, operators, precision
 from pjrtctx._formats.onnx.element_types import DTYPES
 from pjrtctx._formats.onnx.graphs import fuse_log_sum_exp, in_order, label, opsets_of, tensor_index
 from pjrtctx._formats.onnx.operators.table import Operator
 from pjrtctx._formats.onnx.values import Bounded, Unknown, Value, has_counts, is_known, settled
+from pjrtctx._types.errors import CompileError, Error
 
 MAX_FOLDED = 2**16  # elements; anything larger is computed by the program, and not stored in it
 PASSED = np.int32(2**31 - 1)  # the status of a run in which no check has failed

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pjrtctx._errors import LoadError
-from pjrtctx._files import foreign, read_head, reading, to_read
-from pjrtctx._pytree import named_values, open_node
-from pjrtctx._tree import dotted, leaves
+from pjrtctx._files.paths import foreign, read_head, reading, to_read
+from pjrtctx._types.errors import LoadError
+from pjrtctx._types.pytree import named_values, open_node
+from pjrtctx._types.tree import dotted, leaves
 from pjrtctx._weights.checkpoints import npy, safetensors
 from pjrtctx._weights.tensor import Checkpoint, in_memory
 

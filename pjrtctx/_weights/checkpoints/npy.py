@@ -12,9 +12,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import ArgumentError, LoadError
-from pjrtctx._files import HEAD_BYTES, foreign, read_head, reading, reopener, version_of
+from pjrtctx._files.paths import HEAD_BYTES, foreign, read_head, reading, reopener, version_of
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import ArgumentError, LoadError
 from pjrtctx._weights.tensor import Checkpoint, Tensor, fill
 
 MAX_COMPRESSION = 1100  # a little over what deflate can reach

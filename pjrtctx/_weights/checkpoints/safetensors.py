@@ -9,9 +9,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from pjrtctx._dtypes import Array
-from pjrtctx._errors import ArgumentError, LoadError
-from pjrtctx._files import foreign, inside, read_head, read_json, reading
+from pjrtctx._files.paths import foreign, inside, read_head, read_json, reading
+from pjrtctx._types.dtypes import Array
+from pjrtctx._types.errors import ArgumentError, LoadError
 from pjrtctx._weights.tensor import Checkpoint, Tensor, in_file
 
 _DTYPES = {

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.mlir import Module, Operation, ir
 from pjrtctx._compiler.legalize.errata import arithmetic, control, indexing, padding
-from pjrtctx._options import XlaOverride
+from pjrtctx._types.options import XlaOverride
 
 Version = tuple[int, ...]
 

@@ -4,7 +4,7 @@ from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.constants import CONTROL_FLOW
 from pjrtctx._compiler.ir.mlir import Operation, ir
 from pjrtctx._compiler.ir.patterns import Op
-from pjrtctx._errors import CompileError
+from pjrtctx._types.errors import CompileError
 
 _COMPARISON, _INCREMENT = Op("compare", "counter"), Op("add", "counter", "step")
 _NOT_IN_COMPARATORS = ("reduce", "reduce_window", "map", "scatter", "dynamic_update_slice", "while")

@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pjrtctx._errors import CompileError
 from pjrtctx._formats.onnx.operators.table import (
     Context,
     refuse,
     structural,
 )
 from pjrtctx._formats.onnx.values import Bounded, Unknown, Value, is_known, settled
+from pjrtctx._types.errors import CompileError
 
 MAX_UNROLLED = 2000  # iterations
 FEW_ITERATIONS = 4  # unrolling these keeps known values known, and costs little

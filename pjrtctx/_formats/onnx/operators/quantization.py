@@ -28,7 +28,7 @@ from pjrtctx._formats.onnx.operators.table import (
 )
 from pjrtctx._formats.onnx.operators.windows import (
     Window,
-    average_pool,
+    averages,
     convolution,
     global_average_pool,
 )
@@ -269,7 +269,7 @@ def _softmax(x: Value, *, opset: int, axis: int = -1) -> Value:
 def _average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Value:
     """Unlike AveragePool, this also counts what `ceil_mode` lets hang over the padding."""
     if not count_include_pad:
-        return average_pool(x, **geometry)
+        return averages(x, Window.of_pool(x, **geometry), counts_padding=False)
     window = Window.of_pool(x, **geometry)
     return window.pool(x, 0, lax.add) / math.prod(window.kernel)
 

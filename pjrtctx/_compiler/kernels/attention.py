@@ -7,9 +7,9 @@ from pjrtctx._compiler.ir import arrays, matmuls, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
-from pjrtctx._kernels import call, epilogue, rows
-from pjrtctx._kernels.expressions import Fields
-from pjrtctx._kernels.strides import View
+from pjrtctx._compiler.kernels import call, epilogue, rows
+from pjrtctx._compiler.kernels.expressions import Fields
+from pjrtctx._compiler.kernels.strides import View
 
 LEAST_QUERIES = 6  # with fewer, packing the keys and values costs more than the arithmetic
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
-from pjrtctx._dtypes import DType
-from pjrtctx._errors import ArgumentError
-from pjrtctx._options import CompileOptions
-from pjrtctx._phases import phase
+from pjrtctx._process.phases import phase
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.callbacks import checked
 from pjrtctx._targets.target import shared_dtype
-from pjrtctx._tree import map_leaves
+from pjrtctx._types.dtypes import DType
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.options import CompileOptions
+from pjrtctx._types.tree import map_leaves
 
 if TYPE_CHECKING:  # the first compile or load imports these, which keeps `import pjrtctx` quick
     from pjrtctx._model.model import Model
@@ -158,7 +158,7 @@ class Platform:
             CompileError: The platform cannot compile the program.
             ArgumentError: Another argument is invalid.
         """
-        from pjrtctx import _files as files
+        from pjrtctx._files import paths as files
         from pjrtctx._formats.model_file import Request
         from pjrtctx._model.binding import Binding
         from pjrtctx._model.buckets import Buckets

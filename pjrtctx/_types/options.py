@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal
 
-from pjrtctx._errors import ArgumentError
-from pjrtctx._job import Job
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.job import Job
 
 PluginOption = str | bool | int | float | Sequence[int]
 XlaOverride = str | bool | int | float

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from pjrtctx._errors import ArgumentError
+from pjrtctx._types.errors import ArgumentError
 
 Tree = Any
 Path = tuple[str | int, ...]

@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
-from pjrtctx import _hub
-from pjrtctx._atomic import replacing
-from pjrtctx._errors import ArgumentError, LoadError
+from pjrtctx._files import hub
+from pjrtctx._process.atomic import replacing
+from pjrtctx._types.errors import ArgumentError, LoadError
 
 HEAD_BYTES = 4096
 MAX_JSON_BYTES = 100 * 2**20
@@ -74,7 +74,7 @@ def to_read(path: Any, what: str) -> Path:
     local = as_path(path, what)
     if local.parts[:1] != ("hf:",):
         return local
-    return _hub.download(local.parts[1:])
+    return hub.download(local.parts[1:])
 
 
 @contextmanager
@@ -136,7 +136,7 @@ def inside(folder: Path, name: str) -> Path:
     as_on_windows = PureWindowsPath(name)  # which takes both kinds of slash
     if as_on_windows.anchor or ".." in as_on_windows.parts or not name.isprintable():
         raise LoadError(f"it names {name!r}, which is not a file inside its folder")
-    _hub.fetch_beside(folder, name)
+    hub.fetch_beside(folder, name)
     return folder / name
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from pjrtctx._compiler.ir import arrays, mlir, rounding
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
-from pjrtctx._kernels import expressions
-from pjrtctx._kernels.expressions import Fields, Node
+from pjrtctx._compiler.kernels import expressions
+from pjrtctx._compiler.kernels.expressions import Fields, Node
 
 MAX_OPERATIONS = 80  # enough for the exact GELU, as JAX writes it
 

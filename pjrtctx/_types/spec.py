@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pjrtctx._dtypes import DType
+from pjrtctx._types.dtypes import DType
 
 Shape = tuple[int | str, ...]
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.mlir import Operation, Type, Value, ir
-from pjrtctx._compiler.sites import RESERVED_PREFIX
-from pjrtctx._kernels import epilogue, native
-from pjrtctx._kernels.epilogue import Epilogue
-from pjrtctx._kernels.expressions import Fields
+from pjrtctx._compiler.kernels import epilogue
+from pjrtctx._compiler.kernels.epilogue import Epilogue
+from pjrtctx._compiler.kernels.expressions import Fields
+from pjrtctx._kernels import native
+from pjrtctx._kernels.native import RESERVED_PREFIX
 
 
 def replace(

@@ -7,7 +7,7 @@ import socket
 from dataclasses import KW_ONLY, dataclass
 from typing import Self
 
-from pjrtctx._errors import ArgumentError
+from pjrtctx._types.errors import ArgumentError
 
 DEFAULT_PORT = 29501  # one above torchrun's
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.mlir import Module, Operation, Value, ir
-from pjrtctx._compiler.sites import RESERVED_PREFIX
 from pjrtctx._compiler.spec import KernelCall
+from pjrtctx._kernels.native import RESERVED_PREFIX
 
 _FREE = ("constant", "reshape", "broadcast_in_dim", "optimization_barrier")
 

@@ -11,8 +11,8 @@ from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Value
 from pjrtctx._compiler.ir.patterns import Op
+from pjrtctx._compiler.kernels.expressions import Fields
 from pjrtctx._compiler.optimize.hoist import required
-from pjrtctx._kernels.expressions import Fields
 from pjrtctx._kernels.native import PANEL_WIDTH
 
 FLOATS = ("f32", "bf16", "f16")

@@ -5,9 +5,9 @@ import math
 from pjrtctx._compiler.ir import arrays
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
-from pjrtctx._kernels import call, matmul, rows
-from pjrtctx._kernels.expressions import Fields, bits
-from pjrtctx._kernels.window import Window
+from pjrtctx._compiler.kernels import call, matmul, rows
+from pjrtctx._compiler.kernels.expressions import Fields, bits
+from pjrtctx._compiler.kernels.window import Window
 
 LEAST_CHANNELS = 4  # with fewer, most of each vector is wasted
 

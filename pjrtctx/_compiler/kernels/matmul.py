@@ -4,9 +4,9 @@ from pjrtctx._compiler.ir import arrays, matmuls, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
-from pjrtctx._kernels import call, packing
-from pjrtctx._kernels.expressions import Fields
-from pjrtctx._kernels.packing import FLOATS, Weight
+from pjrtctx._compiler.kernels import call, packing
+from pjrtctx._compiler.kernels.expressions import Fields
+from pjrtctx._compiler.kernels.packing import FLOATS, Weight
 
 LEAST_WORK = 4096  # multiplications; XLA fuses smaller matmuls with their neighbours
 LEAST_COLUMNS = 8  # with fewer, most of a tile is wasted

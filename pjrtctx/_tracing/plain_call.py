@@ -9,9 +9,9 @@ from typing import Any
 import jax
 from jax._src.export._export import serialization_registry
 
-from pjrtctx._errors import ArgumentError
-from pjrtctx._pytree import is_array, is_class, named_values, open_node
-from pjrtctx._tree import check_depth
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.pytree import is_array, is_class, named_values, open_node
+from pjrtctx._types.tree import check_depth
 
 Restore = Callable[[Any], Any]  # turns a plain tree back into the kind of value that it came from
 

@@ -6,8 +6,8 @@ from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation, Value
 from pjrtctx._compiler.ir.patterns import Op
-from pjrtctx._kernels import call
-from pjrtctx._kernels.expressions import Fields, bits
+from pjrtctx._compiler.kernels import call
+from pjrtctx._compiler.kernels.expressions import Fields, bits
 
 LEAST_COLUMNS = 8
 LEAST_REDUCED = 1024  # elements; XLA fuses a smaller reduction with its neighbours

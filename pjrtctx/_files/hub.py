@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pjrtctx._errors import LoadError
+from pjrtctx._types.errors import LoadError
 
 # Of a folder, only these are wanted. A repository often has the same weights in several formats.
 IN_A_FOLDER = ("*.safetensors", "*.safetensors.index.json", "functions/*", "data/*", "constants/*")

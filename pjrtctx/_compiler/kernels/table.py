@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pjrtctx._compiler.ir import matmuls
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation
-from pjrtctx._kernels import attention, convolution, depthwise, matmul, rows
+from pjrtctx._compiler.kernels import attention, convolution, depthwise, matmul, rows
 
 
 class Kernel(NamedTuple):

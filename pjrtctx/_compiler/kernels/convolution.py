@@ -6,11 +6,11 @@ from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
-from pjrtctx._kernels import call, matmul, packing
-from pjrtctx._kernels.expressions import Fields
+from pjrtctx._compiler.kernels import call, matmul, packing
+from pjrtctx._compiler.kernels.expressions import Fields
+from pjrtctx._compiler.kernels.packing import Weight
+from pjrtctx._compiler.kernels.window import MAX_TAPS, Window
 from pjrtctx._kernels.native import PANEL_WIDTH
-from pjrtctx._kernels.packing import Weight
-from pjrtctx._kernels.window import MAX_TAPS, Window
 
 FEW_CHANNELS = 4
 

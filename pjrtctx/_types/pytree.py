@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pjrtctx._errors import ArgumentError
-from pjrtctx._tree import Path, check_depth, dotted
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.tree import Path, check_depth, dotted
 
 
 class Node(NamedTuple):

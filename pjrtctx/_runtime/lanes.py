@@ -10,23 +10,20 @@ enlarge its thread pool beyond the number of cores.
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
-from pjrtctx._drivers.interface import Bound, Launcher
-from pjrtctx._dtypes import BY_DTYPE
-from pjrtctx._errors import CompileError, PlatformUnavailable
-from pjrtctx._spec import Signature
-
-if TYPE_CHECKING:
-    from pjrtctx._drivers.pjrt.client import PjrtClient, PjrtProgram
+from pjrtctx._drivers.interface import Bound, Client, Launcher, Program
+from pjrtctx._types.dtypes import BY_DTYPE
+from pjrtctx._types.errors import CompileError, PlatformUnavailable
+from pjrtctx._types.spec import Signature
 
 _is_deleted = attrgetter("_deleted")
 
@@ -34,17 +31,7 @@ _is_deleted = attrgetter("_deleted")
 class Lane:
     def __init__(self) -> None:
         self.lock = threading.Lock()  # held for the whole of a run
-        self.client: PjrtClient | None = None
-
-
-class Lanes:
-    def __init__(self, create_client: Callable[[], Any], count: int) -> None:
-        self.create_client, self.lanes = create_client, [Lane() for _ in range(count)]
-
-    def close(self) -> None:
-        for lane in self.lanes:
-            if lane.client is not None:
-                lane.client.close()
+        self.client: Client | None = None
 
 
 class Overflow:
@@ -52,18 +39,15 @@ class Overflow:
 
     def __init__(
         self,
-        lanes: Lanes,
-        program: "PjrtProgram",
+        client: Client,
+        lanes: Sequence[Lane],
+        program: Program,
         device: Device,
         signature: Signature,
         bound: Bound,
     ) -> None:
-        self._lanes, self._program, self._device, self._signature = (
-            lanes,
-            program,
-            device,
-            signature,
-        )
+        self._client, self._lanes, self._program = client, lanes, program
+        self._device, self._signature = device, signature
         self._weights = {at: buffer for at, (buffer,) in bound.items()}
         self._launchers: dict[Lane, Launcher] = {}
 
@@ -74,17 +58,14 @@ class Overflow:
         if any(map(_is_deleted, (*buffers, *self._weights.values()))):
             return None
         arrays = tuple(np.asarray(each) if isinstance(each, Buffer) else each for each in arguments)
-        with self._program._client.in_use():
-            for lane in (
-                *list(self._launchers),
-                *self._lanes.lanes,
-            ):  # first those that have the program
+        with self._client.in_use():
+            for lane in (*self._launchers, *self._lanes):  # first those that have the program
                 if lane.lock.acquire(blocking=False):
                     try:
                         launcher = self._launchers.get(lane) or self._load(lane)
                         return launcher.run(arrays) if launcher else NotImplemented
                     except KeyboardInterrupt:
-                        self._program._client.abandoned = True
+                        self._client.abandoned = True
                         raise
                     finally:
                         lane.lock.release()
@@ -92,9 +73,7 @@ class Overflow:
 
     def _load(self, lane: Lane) -> Launcher | None:
         with suppress(CompileError, PlatformUnavailable):
-            if lane.client is None:
-                lane.client = self._lanes.create_client()
-                lane.client.devices()
+            lane.client = lane.client or self._client.open_twin()
             device = replace(self._device, _client=lane.client)
             program = lane.client.deserialize(self._program.serialize(), b"", [device])
             views = {
@@ -104,7 +83,7 @@ class Overflow:
         return self._launchers.get(lane)
 
 
-def _view(weight: Buffer, client: "PjrtClient", device: Device) -> Buffer:
+def _view(weight: Buffer, client: Client, device: Device) -> Buffer:
     size = int(np.prod(weight.shape)) * weight.dtype.itemsize
     if not size or BY_DTYPE[weight.dtype].bits < 8:  # which NumPy and XLA lay out differently
         return client.upload(np.asarray(weight), device)

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pjrtctx._dtypes import DType
-from pjrtctx._spec import Shape, TensorSpec
-from pjrtctx._tree import Tree, dotted, leaves
+from pjrtctx._types.dtypes import DType
+from pjrtctx._types.spec import Shape, TensorSpec
+from pjrtctx._types.tree import Tree, dotted, leaves
 
 MAX_LEAVES = 65_535  # jax.export numbers a program's inputs in 16 bits
 

@@ -1,0 +1,1 @@
+"""Opens users' files, on this machine or on the Hugging Face Hub."""

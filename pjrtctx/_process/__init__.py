@@ -1,0 +1,1 @@
+"""Services of the process: variables, records, atomic writes, progress and JAX's private names."""

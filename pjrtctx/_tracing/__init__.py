@@ -1,0 +1,1 @@
+"""Traces Python functions with JAX. Importing a module of this package imports jax."""

@@ -1,0 +1,1 @@
+"""The values that every layer shares: errors, element types, shapes, options and trees."""
