@@ -90,6 +90,7 @@ def normalization(g, x):
             statistics = g.weight(channels), g.weight(channels, low=0.5)
             return g("BatchNormalization", x, g.weight(channels), g.weight(channels), *statistics)
         case 1:
+            need(all(each.size for each in x.arrays))  # or ONNX Runtime may crash
             return g("InstanceNormalization", x, g.weight(channels), g.weight(channels))
         case 2:
             return g("LayerNormalization", x, g.weight(last), g.maybe(g.weight(last)))
@@ -116,6 +117,8 @@ def geometry(g, x, dilates=True):
     kernel = [g.choose(1, 2, 3, 3, 5) for _ in range(rank)]
     found = {"kernel_shape": kernel, "strides": [g.choose(1, 1, 2, 2, 3, 4) for _ in kernel]}
     if g.between(0, 3) == 0:
+        # Where SAME asks for less than no padding, ONNX Runtime departs from the specification.
+        found["strides"] = list(map(min, found["strides"], kernel))
         return found | {"auto_pad": g.choose("SAME_UPPER", "SAME_LOWER", "VALID")}
     if dilates and g.between(0, 3) == 0:
         found["dilations"] = [g.between(1, 2) for _ in kernel]
@@ -148,9 +151,6 @@ def pool(g, x):
         return g(g.choose("GlobalAveragePool", "GlobalMaxPool"), x)
     if "auto_pad" not in how and g.opset >= 18:
         how["ceil_mode"] = g.between(0, 1)
-    # ONNX Runtime crops the image where SAME asks for less than no padding.
-    strides = zip(how.get("strides", ()), how["kernel_shape"], strict=False)
-    need("SAME" not in how.get("auto_pad", "") or all(a <= b for a, b in strides))
     if kind == "MaxPool" and x.is_exact and g.between(0, 3) == 0:
         return as_float(g, g.exact(kind, x, outputs=2, **how)[1])
     if kind == "AveragePool":

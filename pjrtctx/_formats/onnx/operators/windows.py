@@ -180,15 +180,24 @@ def max_pool(
 
 
 @operator("AveragePool")
-def average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Value:
-    window, counts = Window.of_pool(x, **geometry), []
-    if count_include_pad and any(window.overhang) and max(window.dilations) > 1:
+def average_pool(
+    x: Value, *, count_include_pad: int = 0, context: Context, **geometry: Any
+) -> Value:
+    window = Window.of_pool(x, **geometry)
+    if count_include_pad and context.opset < 19 and not geometry.get("ceil_mode"):
+        return (window.pool(widened(x), 0, lax.add) / math.prod(window.kernel)).astype(x.dtype)
+    return averages(x, window, bool(count_include_pad))
+
+
+def averages(x: Value, window: Window, counts_padding: bool) -> Value:
+    counts = []
+    if counts_padding and any(window.overhang) and max(window.dilations) > 1:
         raise ValueError(
             "ONNX and ONNX Runtime disagree on the divisor of a dilated window that ceil_mode "
             "lets hang over the padding"
         )
     for axis, size in enumerate(window.image):
-        before, after = window.padding[axis] if count_include_pad else (0, 0)
+        before, after = window.padding[axis] if counts_padding else (0, 0)
         places = window.positions(axis)
         counts.append(((places >= -before) & (places < size + after)).sum(axis=1))
     sums, count = window.pool(widened(x), 0, lax.add), reduce(np.multiply.outer, counts)
