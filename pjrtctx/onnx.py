@@ -108,7 +108,7 @@ class InferenceSession:
         threads = max(getattr(sess_options, "intra_op_num_threads", 0), 0) or None
         self._platform = _platform("cpu" if names == {_CPU_PROVIDER} else None, threads)
         self._model = _load(self._platform, path_or_bytes, buckets)
-        source = self._model._specializations.binding.file.source
+        source = self._model._runner.loader.binding.file.source
         if not isinstance(source, OnnxSource):
             raise LoadError(f"cannot load {path_or_bytes!s:.200}: it is not an ONNX model")
         self._skeleton = source.skeleton

@@ -111,3 +111,7 @@ def accelerator_or_cpu(request, _isolated_environment):
         platform = ctx.platform("cpu") if request.param == "cpu" else ctx.auto_platform()
         assert (platform.target == "cpu") == (request.param == "cpu")
         yield platform
+
+
+# Padding that leaks into a result then shows as NaN.
+os.environ.setdefault("PJRTCTX_POISON_PADDING", "all")

@@ -22,14 +22,16 @@ def errata():
 
 
 def onnx_operators():
-    from pjrtctx._formats.onnx.operators import REFUSED, TABLE
+    from pjrtctx._formats.onnx.kinds import HOST_ONLY
+    from pjrtctx._formats.onnx.operators import EXACT_SIZES, TABLE
 
     rows = defaultdict(set)
     for (domain, name), operator in TABLE.items():
         family = operator._function.__module__.rpartition(".")[2].replace("_", " ").capitalize()
-        rows[f"`{domain}`" if domain else family].add(name)
-    for name, reason in REFUSED.items():
-        rows[f"**Refused**: it {reason}"].add(f"`{name}`" if "." in name else name)
+        if name not in ("Append", "TrainingDropout"):  # which only our own passes write
+            rows[family if domain in ("", "pjrtctx") else f"`{domain}`"].add(name)
+    rows["On the host"] = set(HOST_ONLY) - {"RandomKey"}
+    rows["**With exact sizes only**"] = set(EXACT_SIZES)
     yield "| Family | Operators |"
     yield "|---|---|"
     for family in sorted(rows, key=lambda each: (each[0] == "*", each[0] == "`", each)):

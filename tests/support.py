@@ -117,8 +117,24 @@ def free_port():
         return server.getsockname()[1]
 
 
+def executables(model):
+    """Returns the executables that a model has ready, the most recently used last."""
+    return [each.executable for each in model._runner.programs()]
+
+
+def before_each_compile(monkeypatch, action):
+    """Calls `action` with the CompileSpec of each program that is not found in the cache."""
+    from pjrtctx._runtime.compiler import Compiler
+
+    def build(compiler, source, spec, build=Compiler._build):
+        action(spec)
+        return build(compiler, source, spec)
+
+    monkeypatch.setattr(Compiler, "_build", build)
+
+
 def held_bytes(*models):
     """Returns the size of the distinct weights that the models' executables hold."""
-    ready = [each for model in models for each in model._specializations._ready.values()]
+    ready = [each for model in models for each in executables(model)]
     buffers = {entry.buffer for executable in ready for _, entry in executable._weights}
     return sum(np.asarray(buffer).nbytes for buffer in buffers)

@@ -118,7 +118,7 @@ def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Out
             precision.apply(module, spec.matmul_precision)
         version = versions.version_for(spec.stablehlo_version)
         compatibility.apply(module, plugin_is_older=version != mlir.stablehlo.get_current_version())
-        donated = donation.mark(module, spec.donate, never=spec.weights)
+        donated = donation.mark(module, spec.donate, spec.weights, lowered.aliases)
         dump("inlined", module)
         plan, steps, constants = _optimize(module, spec, dump)
         xla_options: dict[str, XlaOverride] = {}
@@ -143,8 +143,7 @@ def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Out
             plan=plan,
             xla_options=xla_options,
             kernel_calls=kernel_calls,
-            cuts=lowered.cuts,
-            checks=lowered.checks,
+            contract=lowered.contract,
         )
         programs = [versions.serialize(each, version) for each in (module, *steps)]
         return Output(info, programs, constants)

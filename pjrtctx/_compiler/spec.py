@@ -4,14 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pjrtctx._compiler.contract import Contract
 from pjrtctx._compiler.sites import Site
 from pjrtctx._types.dtypes import DType
-from pjrtctx._types.errors import ArgumentError
 from pjrtctx._types.options import XlaOverride
 from pjrtctx._types.spec import Signature, TensorSpec, Tiling
 
 BYTECODE_MAGIC = b"ML\xefR"
-MAX_KNOWN_INPUT = 32  # elements; a larger input is data, and never part of a specialisation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,22 +27,6 @@ class CompileSpec:
     donate: tuple[int, ...] = ()
     weights: tuple[int, ...] = ()  # the inputs that never change
     in_place: tuple[int, ...] = ()  # the weights that must be read where they lie, and not packed
-    known: tuple[tuple[int, str], ...] = ()  # the inputs whose values decide shapes, in hexadecimal
-
-
-class NeedsValues(ArgumentError):
-    """A source cannot be lowered until the spec has the values of the inputs at `positions`."""
-
-    def __init__(self, message: str, positions: Iterable[int]) -> None:
-        super().__init__(message)
-        self.positions = frozenset(positions)
-
-
-class Cut(NamedTuple):
-    """An output that is padded along `axis`, because its size depends on data."""
-
-    output: int
-    axis: int
 
 
 class KernelCall(NamedTuple):
@@ -54,6 +37,14 @@ class KernelCall(NamedTuple):
     before: str  # the operations that XLA does itself to make its operands
 
 
+class Entry(NamedTuple):
+    """How to read a file's StableHLO. The last two fields are as in Lowered."""
+
+    is_text: bool
+    function: str | None
+    platform_index: int | None
+
+
 class Lowered(NamedTuple):
     """The StableHLO that a source gives for one CompileSpec."""
 
@@ -61,10 +52,8 @@ class Lowered(NamedTuple):
     function: str | None = None  # the entry point, if it was chosen by name
     platform_index: int | None = None  # the value of the first input of a multi-platform export
     shapes: tuple[tuple[int, ...], ...] | None = None  # to refine the code to, if it is symbolic
-    # After the model's own outputs come the true size for each cut, and then, if there are checks,
-    # the index of the first that failed, which is out of range if none did.
-    cuts: tuple[Cut, ...] = ()
-    checks: tuple[str, ...] = ()  # the message for each
+    contract: Contract | None = None  # of an ONNX stage
+    aliases: tuple[tuple[int, ...], ...] = ()  # the output that each of some donated inputs becomes
 
 
 class Form(NamedTuple):
@@ -105,8 +94,7 @@ class ProgramInfo:
     plan: WeightPlan
     xla_options: Mapping[str, XlaOverride]  # that work around the compiler's faults
     kernel_calls: tuple[KernelCall, ...]  # the last entry stands for the end of the program
-    cuts: tuple[Cut, ...]  # these two are as in Lowered
-    checks: tuple[str, ...]
+    contract: Contract | None
     tilings: tuple[Tiling, ...] = ()  # once compiled for several devices: inputs, then outputs
 
 

@@ -1,7 +1,6 @@
 """Using a target's plugin in a child process, where an abort or a hang costs only that."""
 
 import os
-import re
 import signal
 import sys
 from collections.abc import Callable
@@ -13,10 +12,9 @@ from typing import Any, NamedTuple
 from pjrtctx._context.discovery import make_target
 from pjrtctx._process import records
 from pjrtctx._process.environment import LOG_LEVEL
+from pjrtctx._process.helper import last_words
 from pjrtctx._targets import system
 from pjrtctx._targets.target import Target
-
-MAX_WORDS = 1000  # characters of the plugin's own output
 
 _CHILD = """
 import json, sys
@@ -78,7 +76,7 @@ def call(
         system.logger.debug("the child process printed: %s", printed := system.read(output))
         answered = system.read(answer) or None
         ending = "" if answered and status == 0 else _ending(status, timeout)
-        return Outcome(answered, ending, _last_words(printed))
+        return Outcome(answered, ending, last_words(printed))
 
 
 def serve(request: dict[str, Any], answer: str) -> None:
@@ -95,17 +93,3 @@ def _ending(status: int | None, timeout: float | None) -> str:
     if status < 0:
         return f"the plugin crashed in a child process ({signal.strsignal(-status)})"
     return f"the plugin ended a child process with status {status}"
-
-
-def _last_words(output: str) -> str:
-    """Its output, without stack traces and the prefixes of log lines."""
-    noise = re.compile(r"\s*(@ |\*\*\* |=== |external/|WARNING: All log messages|$)")
-    lines = (line for line in output.splitlines() if not noise.match(line))
-    words = " ".join(
-        re.sub(r"^([IWEF]\d{4}|\d{4}-\d\d-\d\d) [^\]]*\] ", "", line) for line in lines
-    )
-    return (
-        words
-        if len(words) <= MAX_WORDS
-        else f"{words[: MAX_WORDS // 2]} ... {words[-MAX_WORDS // 2 :]}"
-    )

@@ -79,6 +79,10 @@ class Buffer(ABC):
     @abstractmethod
     def _unpin(self) -> None: ...
 
+    def _compact(self) -> "Buffer":
+        """Returns a Buffer with these values that has no padding."""
+        return self
+
     @property
     def shards(self) -> tuple[Shard, ...]:
         """The parts that this process holds, each as an `index` into the whole and a `buffer`."""

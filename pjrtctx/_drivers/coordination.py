@@ -6,12 +6,9 @@ from functools import cache
 from typing import Any
 
 from pjrtctx._drivers import roll_call
-from pjrtctx._process.environment import LOG_LEVEL, default_variables
+from pjrtctx._process import jax_internals
 from pjrtctx._types.errors import PlatformUnavailable
 from pjrtctx._types.job import Job
-
-with default_variables({LOG_LEVEL: "2"}):
-    from jaxlib import _jax
 
 
 class Membership:
@@ -24,13 +21,13 @@ class Membership:
             self.address = roll_call.attend(job)
             if job.process_index == 0:
                 host, port = job._listens_on
-                self._service = _jax.get_distributed_runtime_service(
+                self._service = jax_internals.coordination_service(
                     f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
                     job.process_count,
                     cluster_register_timeout=job.timeout,
                     **deadlines,
                 )
-            self.client: Any = _jax.get_distributed_runtime_client(
+            self.client: Any = jax_internals.coordination_client(
                 job.coordinator, job.process_index, init_timeout=job.timeout, **deadlines
             )
             self.client.connect()

@@ -52,7 +52,7 @@ def write(model: ModelFile, path: Path) -> None:
             "program": put(model.source.portable()),
             "language": "onnx" if isinstance(model.source, OnnxSource) else "stablehlo",
             "function": model.function,
-            "known": model.known,
+            "known": [],  # which the format has, and only earlier releases read
             "buckets": dict(model.buckets),
             "origin": model.producer if model.format == "bundle" else model.format,
             "platforms": model.platforms,
@@ -117,7 +117,7 @@ def read(path: Path, request: Request) -> ModelFile:
 
 def _migrate(manifest: Any) -> None:
     """Version 1 kept constants by name, and listed them as an argument called "constants"."""
-    manifest |= {"language": "stablehlo", "function": "main", "known": [], "buckets": {}}
+    manifest |= {"language": "stablehlo", "function": "main", "buckets": {}}
     if named := manifest["constants"]:
         del manifest["names"][index := manifest["names"].index("constants")]
         listed = manifest["args"]["tuple"].pop(index)["dict"]
@@ -138,7 +138,6 @@ def _interpret(
         "producer": str(manifest["origin"]),
         "native": {key: section(where) for key, where in manifest["executables"].items()},
         "bound": (tuple(manifest["bound"]), weights),
-        "known": _shape(manifest["known"], int),
         "buckets": {name: _shape(sizes, int) for name, sizes in manifest["buckets"].items()},
     }
     if manifest["language"] == "onnx":  # whose graph has the signature

@@ -45,7 +45,6 @@ class ModelFile:
     weights: Checkpoint | None = None  # the file's own, for when the user gives none
     bound: tuple[tuple[str, ...], Mapping[int, Tensor]] | None = None  # arguments, and their inputs
     native: Mapping[str, bytes] = field(default_factory=dict)  # a bundle's, by `native_key`
-    known: tuple[int, ...] = ()  # the inputs whose values that native code was compiled for
     buckets: Mapping[str, Sequence[int]] = field(default_factory=dict)
     obstacle: str | None = None  # why it cannot run on any platform
 

@@ -4,23 +4,16 @@ Nothing is compiled or uploaded here.
 """
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pjrtctx import _formats
-from pjrtctx._compiler.spec import CompileSpec, NeedsValues
 from pjrtctx._files.paths import reading
 from pjrtctx._formats import bundle
 from pjrtctx._formats.model_file import Request
 from pjrtctx._model import symbols
-from pjrtctx._process import records
-from pjrtctx._runtime.cache import Cache
-from pjrtctx._runtime.compiler import Compiler
-from pjrtctx._runtime.native_code import Compiled
 from pjrtctx._types.errors import ArgumentError, LoadError
 from pjrtctx._types.signature import Parameter, program_inputs
 from pjrtctx._weights import matching
@@ -30,8 +23,6 @@ from pjrtctx._weights.tensor import Checkpoint, Tensor
 
 Shapes = tuple[tuple[int, ...], ...]
 
-ALWAYS_PACKED_BYTES = 16 * 2**20
-
 
 class Binding:
     """A model's file, with each of its arguments either bound to weights or left to the caller.
@@ -40,13 +31,13 @@ class Binding:
         free: The parameters that stay in the call.
         passed: Their arrays that the program takes, in the program's order.
         weights: The program's other inputs, by their position.
-        known: The positions of the inputs whose values have turned out to decide shapes.
+        donated: The positions of the inputs that a run may consume.
     """
 
     def __init__(
         self, path: Path, request: Request, weights: Any = None, donate: Sequence[int] = ()
     ) -> None:
-        self.path, self.file, self._cache = path, _formats.read(path, request), request.cache
+        self.path, self.file = path, _formats.read(path, request)
         checkpoint = self.file.weights if weights is None else open_checkpoint(weights)
         if checkpoint and self.file.override and (other := self.file.override(checkpoint)):
             changed = {name: getattr(other, name) for name in ("source", "constants")}
@@ -63,10 +54,7 @@ class Binding:
         self.names |= {at: spec.name for at, spec in program_inputs(self.parameters).items()}
         self.passed = dict(sorted(program_inputs(self.free).items()))
         self.is_symbolic = symbols.any_in(program_inputs(self.parameters).values())
-        self._donated = self._donated_inputs(donate)
-        self._known_key = Cache.key("known", {"program": self.file.source.digest})
-        remembered = records.decode(list, self._cache.get(self._known_key) or "[]")
-        self.known = {*self.file.known, *remembered} & {*self.passed, *self.weights}
+        self.donated = self._donated_inputs(donate)
 
     def likely_weights(self) -> list[Parameter]:
         """Guesses which arguments are weights.
@@ -90,63 +78,12 @@ class Binding:
                 f"choose the platform with ctx.platform({platforms[0]!r})"
             )
 
-    def compile(
-        self,
-        compiler: Compiler,
-        shapes: Shapes,
-        values: Sequence[Any] | None = None,
-        resident: Collection[int] = (),
-        trusted: Mapping[str, bytes] | None = None,
-    ) -> tuple[CompileSpec, Compiled]:
-        """Compiles for a call in which `passed` have these shapes, and these values if given.
-
-        Raises NeedsValues if the shapes are not enough, and there are no values.
-        """
-        given = dict(zip(self.passed, values or (), strict=False))
-        while True:
-            spec = self._spec(compiler, shapes, given, resident)
-            code = (
-                trusted.get(compiler.native_key(spec, self.file.device_count)) if trusted else None
-            )
-            try:
-                return spec, compiler.compile(self.file.source, spec, code)
-            except NeedsValues as need:
-                self.known = self.known | need.positions
-                self._cache.put(self._known_key, records.encode(sorted(self.known)).encode())
-                if need.positions - {*given, *self.weights}:
-                    raise
-            except ArgumentError as error:
-                raise ArgumentError(self._with_names(str(error)), error.code) from None
-
-    def _with_names(self, message: str) -> str:
+    def with_names(self, message: str) -> str:
         """JAX's messages number the exported arguments, among which are the bound weights."""
         names = {f"args[{index}]": each.name for index, each in enumerate(self.parameters)}
         names |= {f"kwargs[{each.name!r}]": each.name for each in self.parameters}
         return re.sub(
             r"\b(kw)?args\[[^\]]*\]", lambda found: names.get(found[0], found[0]), message
-        )
-
-    def _spec(
-        self,
-        compiler: Compiler,
-        shapes: Shapes,
-        given: Mapping[int, Any],
-        resident: Collection[int],
-    ) -> CompileSpec:
-        known = {at: given[at] for at in self.known & given.keys()}
-        known |= {at: self.weights[at].current().read() for at in self.known & self.weights.keys()}
-        tensors = {at: weight.tensor for at, weight in self.weights.items()}
-        every = dict(zip(self.passed, shapes, strict=True))
-        every |= {at: tensor.shape for at, tensor in tensors.items()}
-        # Packing briefly needs two copies of a tensor. Very large tensors are left unpacked, so
-        # that they do not set the load's peak memory.
-        most = max(ALWAYS_PACKED_BYTES, sum(each.nbytes for each in tensors.values()) // 5)
-        return compiler.spec(
-            shapes=tuple(every[at] for at in sorted(every)) if self.is_symbolic else None,
-            donate=self._donated,
-            weights=tuple(tensors),
-            in_place=tuple(at for at in tensors if at in resident or tensors[at].nbytes > most),
-            known=tuple((at, np.asarray(known[at]).tobytes().hex()) for at in sorted(known)),
         )
 
     def save(
@@ -160,14 +97,13 @@ class Binding:
         bound = self._bound() if with_weights else []
         if with_weights and not bound and not self.file.constants and self.likely_weights():
             raise ArgumentError("no weights were given to the model, so none can go in the bundle")
-        tensors = {at: self.weights[at].current() for at in program_inputs(bound)}
+        tensors = {at: self.weights[at].values() for at in program_inputs(bound)}
         file = replace(
             self.file,
             names=tuple(each.name for each in self.parameters if not each.keyword),
-            constants={at: self.weights[at].current() for at in self.file.constants},
+            constants={at: self.weights[at].values() for at in self.file.constants},
             bound=(tuple(each.name for each in bound), tensors),
             native=native,
-            known=tuple(sorted(self.known)),
             buckets=buckets,
         )
         bundle.write(file, path)

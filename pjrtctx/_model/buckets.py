@@ -12,7 +12,7 @@ from pjrtctx._model import symbols
 from pjrtctx._model.binding import Binding, Shapes
 from pjrtctx._runtime.executable import Executable
 from pjrtctx._types.errors import ArgumentError
-from pjrtctx._types.spec import Name, TensorSpec
+from pjrtctx._types.spec import TensorSpec
 
 Sizes = dict[str, int]
 
@@ -24,22 +24,19 @@ class Buckets:
 
     def __init__(self, given: Any, binding: Binding) -> None:
         self._inputs, self.outputs = tuple(binding.passed.values()), binding.file.outputs()
-        every = [spec for parameter in binding.free for spec, _ in parameter.leaves()]
-        self.sizes = _checked(given, dimensions := symbols.variables(every))
+        self._every = tuple(spec for parameter in binding.free for spec, _ in parameter.leaves())
+        self.sizes = _checked(given, symbols.variables(self._every))
+        self._input_axes, self._output_axes = self._axes(self._inputs), self._axes(self.outputs)
+        # A size without a name may hide a dependence.
+        self.has_unexplained_outputs = any("?" in spec.shape for spec in self.outputs)
+
+    def require_undoable(self) -> None:
+        """Raises if an axis depends on a dimension that has buckets, and is not that dimension."""
         for spec in (*self._inputs, *self.outputs):
             for axis, size in enumerate(spec.shape):
                 if size not in self.sizes and (names := self.sizes.keys() & symbols.names_in(size)):
-                    kind = "input" if spec in self._inputs else "output"
-                    raise cannot_undo(
-                        f"the {kind} {spec.name!r}", axis, min(names), f"it is {size}"
-                    )
-        self._input_axes, self._output_axes = self._axes(self._inputs), self._axes(self.outputs)
-        # ONNX gives a new name to a size that it cannot work out, which may hide a dependence.
-        self.has_unexplained_outputs = any(
-            size == "?" or (isinstance(size, Name) and size not in dimensions)
-            for spec in self.outputs
-            for size in spec.shape
-        )
+                    what = f"the {'input' if spec in self._inputs else 'output'} {spec.name!r}"
+                    raise cannot_undo(what, axis, min(names), f"it is {size}")
 
     def measure(self, values: Sequence[Any]) -> Sizes:
         """Returns the size that each bucketed dimension has in a call."""
@@ -78,6 +75,14 @@ class Buckets:
         return [
             dict(zip(listed, each, strict=True)) for each in itertools.product(*listed.values())
         ]
+
+    def every_call(self, dims: Mapping[str, Any]) -> tuple[list[Shapes], bool]:
+        """Returns the shapes for each of the `combinations`, and whether to keep their programs."""
+        choices = self.combinations(dims)
+        resolved = (symbols.resolve(self._every, each) for each in choices)
+        named = (dict(zip(self._every, shapes, strict=True)) for shapes in resolved)
+        every = [tuple(shapes[spec] for spec in self._inputs) for shapes in named]
+        return every, len(choices) > 1 or all(map(self.are_buckets, choices))
 
     def shapes(self, values: Sequence[Any], sizes: Sizes) -> Shapes:
         shapes = [list(each.shape) for each in values]

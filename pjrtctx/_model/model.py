@@ -10,16 +10,17 @@ from typing import Any, Self
 
 from pjrtctx._drivers._native import unflatten
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._drivers.device import Device, first_local
+from pjrtctx._drivers.device import Device
 from pjrtctx._files.paths import as_path
-from pjrtctx._model import symbols
+from pjrtctx._formats.onnx.source import OnnxSource
 from pjrtctx._model.buckets import Buckets
 from pjrtctx._model.calls import CallSignature, tuple_with_names
-from pjrtctx._model.padding import PaddedRunner
-from pjrtctx._model.recompiles import RecompileWatch
+from pjrtctx._model.graph.runner import GraphRunner
+from pjrtctx._model.loader import Loaded, Loader
+from pjrtctx._model.runner import Runner
 from pjrtctx._model.specializations import Specializations
 from pjrtctx._runtime import arguments
-from pjrtctx._runtime.executable import Executable, Launch
+from pjrtctx._runtime.executable import summary
 from pjrtctx._types.errors import ArgumentError
 from pjrtctx._types.signature import Leaf
 from pjrtctx._types.spec import TensorSpec
@@ -27,17 +28,16 @@ from pjrtctx._types.tree import map_leaves
 
 MAX_WAITING = 64  # calls of run_async that are under way; further ones queue
 
-_shape_of = attrgetter("shape")
-
 
 class Model:
     """A loaded model, which `Platform.load` returns.
 
     It takes and returns what the exported function did, less the arguments that are bound to
     weights. An argument can be given by position or by name. Its arrays may be NumPy arrays,
-    Buffers, other libraries' arrays or Python scalars, and are never cast to another dtype. A model
-    with symbolic sizes is compiled for each new shape, or for each bucket. Any number of threads
-    may call it. An ONNX model returns one array, or a tuple that can also be indexed by name.
+    Buffers, other libraries' arrays or Python scalars, and are never cast to another dtype. Any number
+    of threads may call it. An ONNX model returns one array, or a tuple that can also be indexed by
+    name, and each of its programs serves a range of sizes. Any other model with symbolic sizes is
+    compiled for each new shape, or for each bucket.
 
     Attributes:
         inputs: The name, shape and dtype of each array in the arguments.
@@ -51,17 +51,13 @@ class Model:
     devices: tuple[Device, ...]
     device: Device
 
-    def __init__(self, specializations: Specializations, buckets: Buckets) -> None:
-        free, file = specializations.binding.free, specializations.binding.file
+    def __init__(self, runner: Runner) -> None:
+        binding = runner.loader.binding
+        free, file = binding.free, binding.file
         inputs = [leaf for parameter in free for leaf in parameter.leaves()]
         self.inputs, self.outputs = tuple(spec for spec, _ in inputs), file.outputs()
-        self.devices = specializations.devices
-        self.device = first_local(self.devices)
-        self._specializations, self._static = specializations, specializations.only
-        self._signature = CallSignature(free, file.gathers_inputs)
-        self._buckets = buckets
-        self._padded = PaddedRunner(buckets, specializations) if buckets.sizes else None
-        self._watch = RecompileWatch(list(specializations.binding.passed.values()))
+        self.devices, self.device = runner.loader.devices, runner.loader.device
+        self._runner, self._signature = runner, CallSignature(free, file.gathers_inputs)
         self._returns_one = isinstance(file.result, Leaf)
         self._nest: Callable[[tuple[Any, ...]], Any] = (
             tuple_with_names(file.output_names)
@@ -71,14 +67,10 @@ class Model:
 
         # Indices into `inputs`: of those that the program takes, in its order, and of the rest.
         index_at = {at: index for index, (_, at) in enumerate(inputs)}
-        self._passed = [index_at[position] for position in specializations.binding.passed]
+        self._passed = [index_at[position] for position in binding.passed]
         self._dropped = [index for index, (_, at) in enumerate(inputs) if at is None]
         self._is_in_order = self._passed == list(range(len(inputs)))
         self._is_flat = self._is_in_order and all(isinstance(each.tree, Leaf) for each in free)
-        self._start: Launch[Any] = _decline
-        self._run: Launch[Any] = _decline
-        if self._static:
-            self._use(self._static)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Starts a run, and returns its results as Buffers on the device.
@@ -88,14 +80,10 @@ class Model:
         Raises:
             ArgumentError: An argument is missing, or has the wrong structure, shape or dtype.
         """
-        if self._padded:
-            results: Any = self._padded.run(self._converted(args, kwargs), on_device=True)
-        else:
-            values = args if self._is_flat and not kwargs else self._flattened(args, kwargs)
-            if (results := self._start(values)) is None:
-                executable, values = self._select(args, kwargs)
-                if (results := executable._start(values)) is None:
-                    results = executable(*values)
+        values = args if self._is_flat and not kwargs else self._flattened(args, kwargs)
+        if (results := self._runner.start(values)) is None:
+            values = self._flattened(args, kwargs) if values is args else values
+            results = self._runner.call(values, on_device=True)
         return results[0] if self._returns_one else self._nest(results)
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -107,14 +95,10 @@ class Model:
             ArgumentError: An argument is missing, or has the wrong structure, shape or dtype.
             ExecutionError: The run failed on the device.
         """
-        if self._padded:
-            results: Any = self._padded.run(self._converted(args, kwargs), on_device=False)
-        else:
-            values = args if self._is_flat and not kwargs else self._flattened(args, kwargs)
-            if (results := self._run(values)) is None:
-                executable, values = self._select(args, kwargs)
-                if (results := executable._run(values)) is None:
-                    results = executable.run(*values)
+        values = args if self._is_flat and not kwargs else self._flattened(args, kwargs)
+        if (results := self._runner.run(values)) is None:
+            values = self._flattened(args, kwargs) if values is args else values
+            results = self._runner.call(values, on_device=False)
         return results[0] if self._returns_one else self._nest(results)
 
     async def run_async(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -153,13 +137,8 @@ class Model:
         Raises:
             ArgumentError: The arguments do not fit the model.
         """
-        executable, passed = self._select(args, kwargs)
+        buffers = self._runner.put(self._flattened(args, kwargs))
         values = list(self._signature.flatten(args, kwargs))
-        if self._padded:  # a call pads them
-            upload = partial(executable._client.upload, device=self.device)
-            buffers = tuple(each if isinstance(each, Buffer) else upload(each) for each in passed)
-        else:
-            buffers = executable.put(*passed)
         for index, buffer in zip(self._passed, buffers, strict=True):
             values[index] = buffer
         positional, named = self._signature.unflatten(values)
@@ -173,7 +152,8 @@ class Model:
         Args:
             **dims: A size for each symbolic dimension, as for `specialize`.
         """
-        return self._sized(dims).statistics()
+        every = [summary(each.program) for each in self._sized(dims)]
+        return {name: sum(each.get(name, 0) for each in every) for first in every for name in first}
 
     def save(self, path: str | os.PathLike[str], *, weights: bool = False) -> None:
         """Writes the model as a bundle: one file that `Platform.load` opens on any machine.
@@ -191,20 +171,12 @@ class Model:
         """
         if not isinstance(weights, bool):
             raise ArgumentError(f"weights must be True or False, not {type(weights).__name__}")
-        self._specializations.save(as_path(path, "the bundle"), weights, self._buckets.sizes)
+        runner, path = self._runner, as_path(path, "the bundle")
+        runner.loader.binding.save(path, weights, runner.native_code(), runner.buckets.sizes)
 
-    def _sized(self, dims: Mapping[str, Any]) -> Executable:
-        choices = self._buckets.combinations(dims)
-        resolved = (symbols.resolve(self.inputs, each) for each in choices)
-        every = [tuple(shapes[index] for index in self._passed) for shapes in resolved]
-        keep = len(choices) > 1 or all(map(self._buckets.are_buckets, choices))
-        return self._use(self._specializations.get_all(every, keep)[0])
-
-    def _use(self, executable: Executable) -> Executable:
-        if not self._padded and not self._specializations.static:
-            # The next call goes straight to the launcher, which checks the shapes.
-            self._start, self._run = executable._start, executable._run
-        return executable
+    def _sized(self, dims: Mapping[str, Any]) -> list[Loaded]:
+        every, keep = self._runner.buckets.every_call(dims)
+        return self._runner.loader.side_by_side(partial(self._runner.prepare, keep=keep), every)[0]
 
     def _flattened(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         """Returns the values that the program takes, in its order."""
@@ -214,31 +186,6 @@ class Model:
         for index in self._dropped:
             self._checked(index, values[index])
         return tuple(map(values.__getitem__, self._passed))
-
-    def _converted(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-        return tuple(map(self._checked, self._passed, self._flattened(args, kwargs)))
-
-    def _select(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> tuple[Executable, tuple[Any, ...]]:
-        """Returns the executable for a call, and the call's values."""
-        if self._static:
-            return self._static, self._flattened(args, kwargs)
-        specializations = self._specializations
-        if not self._padded and not specializations.static:
-            values = self._flattened(args, kwargs)
-            try:
-                if executable := specializations.find(tuple(map(_shape_of, values))):
-                    return self._use(executable), values
-            except (AttributeError, TypeError):  # such as a Python scalar
-                pass
-        values = self._converted(args, kwargs)
-        if self._padded:
-            rounded = self._buckets.round_up(self._buckets.measure(values))
-            return self._padded.executable(values, rounded), values
-        executable = specializations.get(shapes := tuple(map(_shape_of, values)), values)
-        self._watch.note(shapes)
-        return self._use(executable), values
 
     def _checked(self, index: int, value: Any) -> Any:
         if len(self.devices) > 1 and isinstance(value, Buffer):
@@ -250,8 +197,11 @@ class Model:
         return f"Model(({inputs}) -> ({outputs}) on {self.device})"
 
 
-def _decline(args: tuple[Any, ...]) -> None:
-    return None
+def runner_for(loader: Loader, buckets: Any) -> Runner:
+    """Returns the runner for a model's format. Without `buckets`, it has those of the file."""
+    file = loader.binding.file
+    chosen = Buckets(file.buckets if buckets is None else buckets, loader.binding)
+    return (GraphRunner if isinstance(file.source, OnnxSource) else Specializations)(loader, chosen)
 
 
 @cache

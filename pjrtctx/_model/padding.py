@@ -1,15 +1,16 @@
 """Runs a call at its bucket, and checks once for each dimension that padding changes nothing."""
 
 import threading
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from pjrtctx._model.binding import Shapes
 from pjrtctx._model.buckets import Buckets, Sizes, cannot_undo
-from pjrtctx._model.specializations import Specializations
+from pjrtctx._model.loader import Loaded
+from pjrtctx._model.recompiles import warn
 from pjrtctx._runtime.executable import Executable
 from pjrtctx._targets.system import logger
 from pjrtctx._types.dtypes import BY_DTYPE, Array
@@ -17,16 +18,21 @@ from pjrtctx._types.errors import ArgumentError, Error
 
 
 class PaddedRunner:
-    def __init__(self, buckets: Buckets, specializations: Specializations) -> None:
-        self._buckets, self._specializations = buckets, specializations
+    def __init__(
+        self,
+        buckets: Buckets,
+        find: Callable[[Shapes], Loaded | None],
+        get: Callable[[Shapes, bool], Loaded],
+    ) -> None:
+        self._buckets, self._find, self._get = buckets, find, get
+        buckets.require_undoable()
         self._unchecked = dict.fromkeys(buckets.sizes, True)
         self._refusals: dict[str, str] = {}  # for a dimension that the results cannot be cut along
         self._has_warned = False
 
     def executable(self, values: Sequence[Any], rounded: Sizes) -> Executable:
         shapes, keep = self._buckets.shapes(values, rounded), self._buckets.are_buckets(rounded)
-        found = self._specializations.find(shapes, values)
-        return found or self._specializations.get(shapes, values, keep)
+        return (self._find(shapes) or self._get(shapes, keep)).executable
 
     def run(self, values: Sequence[Any], on_device: bool) -> tuple[Any, ...]:
         buckets = self._buckets
@@ -52,7 +58,7 @@ class PaddedRunner:
         )
 
     def _is_ready(self, values: Sequence[Any], rounded: Sizes) -> bool:
-        return bool(self._specializations.find(self._buckets.shapes(values, rounded), values))
+        return bool(self._find(self._buckets.shapes(values, rounded)))
 
     def _start_check(self, values: Sequence[Any], sizes: Sizes, name: str, may_wait: bool) -> None:
         """Compares two buckets. For a call in the last one, they both get the start of it."""
@@ -102,7 +108,7 @@ class PaddedRunner:
             return None
         for index, spec in enumerate(self._buckets.outputs):
             for axis, (x, y) in enumerate(zip(a[index], b[index], strict=False)):
-                if x != y and (index, axis) not in first._cuts:
+                if x != y:
                     reason = f"it has the size {x} in one bucket and {y} in another"
                     return str(cannot_undo(f"the output {spec.name!r}", axis, name, reason))
         return None
@@ -110,12 +116,10 @@ class PaddedRunner:
     def _warn(self, name: str, output: str, pair: list[int]) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"padding the dimension {name!r} changes the output {output!r}: one call gives "
                 f"different results at the sizes {min(pair)} and {max(pair)}. The model does not "
-                f"ignore zeros there, so give it a mask, or leave {name!r} out of buckets",
-                RuntimeWarning,
-                stacklevel=7,
+                f"ignore zeros there, so give it a mask, or leave {name!r} out of buckets"
             )
 
 

@@ -1,14 +1,24 @@
 """Notices a model that keeps compiling for new shapes, and suggests buckets."""
 
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
+from traceback import walk_stack
 
 from pjrtctx._model import symbols
 from pjrtctx._model.binding import Shapes
 from pjrtctx._types.spec import TensorSpec
 
 PATIENCE = 10  # shapes
+
+
+def warn(message: str) -> None:
+    """Warns from the line of the user's code that called pjrtctx."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+    depth = sum(1 for _ in takewhile(lambda name: name.startswith("pjrtctx."), modules))
+    warnings.warn(message, RuntimeWarning, stacklevel=depth + 1)
 
 
 class RecompileWatch:
@@ -20,12 +30,10 @@ class RecompileWatch:
             return
         self._seen.add(shapes)
         if len(self._seen) == PATIENCE and (buckets := self._suggestion()):
-            warnings.warn(
+            warn(
                 f"the model has been compiled for {PATIENCE} different shapes, and each new one "
                 f"stalls a call. If it ignores zeros at the end of its inputs, pass "
-                f"buckets={buckets} to load",
-                RuntimeWarning,
-                stacklevel=4,
+                f"buckets={buckets} to load"
             )
 
     def _suggestion(self) -> dict[str, list[int]]:

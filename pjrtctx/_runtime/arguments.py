@@ -51,6 +51,12 @@ def _foreign_array(producer: Any, what: str) -> Array:
 
 def convert(value: Any, spec: TensorSpec, device: Device) -> Buffer | Array:
     """`value` as the input that `spec` describes. A symbolic size matches any."""
+    value = checked(value, spec, device)
+    return value._compact() if isinstance(value, Buffer) else value
+
+
+def checked(value: Any, spec: TensorSpec, device: Device) -> Buffer | Array:
+    """Does what `convert` does, but leaves a Buffer its padding."""
     what = f"argument {spec.name!r}"
     if not isinstance(value, Buffer) or value._is_split:
         return on_host(value, spec, what)

@@ -1,7 +1,7 @@
 """One open client, and what its target says about using it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,7 @@ class Backend:
         self.threads = target.thread_count(options)
         self.target, self.driver, self.plugin = target, driver, driver.plugin
         self.client, self.cache = client, cache
+        self.resizers: dict[Hashable, Any] = {}  # the executables that change a Buffer's padding
         self.lanes = [Lane() for _ in range(client.twin_count)]
         self.devices = tuple(best_first(found))
         eligible = (device for device in found if isinstance(device, Device))
@@ -63,6 +64,14 @@ class Backend:
     def stablehlo_version(self) -> str | None:
         version = self.plugin.attributes.get("stablehlo_current_version")
         return ".".join(map(str, version)) if isinstance(version, tuple) else None
+
+    def can_compile_elsewhere(self) -> bool:
+        """Returns whether a new process would open the same device, and compile in the same way."""
+        return (
+            self.target.name == "cpu"
+            and self.flags == _flags()
+            and (self.threads or "").isdecimal()
+        )
 
     def device(self, choice: Device | int | None) -> Device:
         """The device that a `device=` argument names."""

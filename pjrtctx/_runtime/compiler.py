@@ -1,21 +1,18 @@
-"""Compiles a source for a platform, by way of the cache.
+"""Compiles a source for a platform, by way of the cache. On a miss, a helper process does it."""
 
-The passes are imported only on a miss, because jaxlib is slow to import.
-"""
-
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from pjrtctx._compiler.spec import CompileSpec, ProgramInfo
 from pjrtctx._drivers import compile_options
-from pjrtctx._drivers._native import release_free_memory
 from pjrtctx._drivers.device import Device, first_local
-from pjrtctx._kernels.native import INSTRUCTION_SET
-from pjrtctx._process import records
+from pjrtctx._drivers.interface import Program
+from pjrtctx._kernels.native import HANDLERS, INSTRUCTION_SET
+from pjrtctx._process import helper, records
 from pjrtctx._process.phases import phase
 from pjrtctx._process.progress import progress
 from pjrtctx._runtime import layouts, native_code
@@ -24,11 +21,13 @@ from pjrtctx._runtime.cache import Cache, digest
 from pjrtctx._runtime.callbacks import Callbacks
 from pjrtctx._runtime.interrupts import interruptibly
 from pjrtctx._runtime.linker import Linker
-from pjrtctx._runtime.native_code import Compiled
-from pjrtctx._runtime.source import Source
+from pjrtctx._runtime.native_code import Compiled, Stored, WeightProgram
+from pjrtctx._runtime.source import JOBS, Compilable
 from pjrtctx._targets.system import logger
 from pjrtctx._types.errors import CompileError
 from pjrtctx._types.options import CompileOptions
+
+Where = tuple[bytes, Sequence[Device]]  # the options of a compile, and its devices
 
 
 @dataclass(frozen=True)
@@ -58,16 +57,27 @@ class Compiler:
     def devices(self, count: int) -> tuple[Device, ...]:
         return self.backend.devices_for(count, self.chosen)
 
-    def compile(self, source: Source, spec: CompileSpec, trusted: bytes | None = None) -> Compiled:
+    def compile(
+        self, source: Compilable, spec: CompileSpec, trusted: bytes | None = None
+    ) -> Compiled:
         """Returns the compiled program. `trusted` is a bundle's native code for this spec."""
         self.backend.client.check_can_compile()
         return interruptibly(self.backend.client, self._compile, source, spec, trusted)
 
-    def native_code(self, source: Source, spec: CompileSpec) -> bytes:
-        """Returns code for a bundle. A program that was deserialized cannot be serialized again."""
+    def native_code(self, source: Compilable, spec: CompileSpec) -> bytes:
+        """Returns code for a bundle, with which loading compiles nothing."""
         with self.backend.client.in_use():
-            stored = self.backend.cache.get(self._cache_key(source, spec))
-            return stored or b"".join(native_code.pack(self._build(source, spec)))
+            entry = self.backend.cache.get(self._cache_key(source.digest, spec))
+            stored = native_code.unpack(entry) if entry else self._build(source, spec)[0]
+            where = self._where(stored.info, is_main=False)
+            native = [self._weight_program(code, where)[0] for code in stored.weight_programs]
+        if not all([stored.native, *native]):
+            raise CompileError("the plugin cannot serialize the program")
+        return b"".join(native_code.pack(stored._replace(native_weight_programs=native)))
+
+    def key(self, source: str) -> str:
+        """Names a source's digest together with all that this compiler would do to it."""
+        return self._cache_key(source, self.spec()).removeprefix("program-")
 
     def native_key(self, spec: CompileSpec, device_count: int) -> str:
         """Like the cache's key, but the same on another machine that can run the same code."""
@@ -78,12 +88,12 @@ class Compiler:
         parts = [spec, plugin, devices, choices, native_code.own_build()]
         return digest(records.encode(parts).encode()).hex()
 
-    def _cache_key(self, source: Source, spec: CompileSpec) -> str:
+    def _cache_key(self, program: str, spec: CompileSpec | None) -> str:
         """Everything that decides what is compiled. The cache adds our own build, and jaxlib's."""
         backend = self.backend
         devices = self.chosen or (*backend.devices[:1], *backend.all_devices)
         parts = {
-            "program": source.digest,
+            "program": program,
             "spec": records.encode(spec),
             "plugin": backend.plugin_identity,
             "device": repr([(backend.target.device_identity(d), d.is_local) for d in devices]),
@@ -93,57 +103,92 @@ class Compiler:
         }
         return Cache.key("program", parts)
 
-    def _compile(self, source: Source, spec: CompileSpec, trusted: bytes | None) -> Compiled:
-        # The processes of a job may compile together, so none may skip it.
-        is_alone = all(device.is_local for device in self.backend.all_devices)
-        cache = self.backend.cache if is_alone else Cache(False)
-        key = self._cache_key(source, spec)
-        with self.backend.client.in_use(), phase("compile"):
-            entry = None if self.options.dump_to else trusted or cache.get(key)
-            if entry is not None and (restored := self._restore(entry)):
-                return restored
-            with progress("Compiling"):
-                compiled = self._build(source, spec)
-            if cache.folder is not None:
-                with suppress(CompileError):  # not every plugin can serialize every program
-                    cache.put(key, *native_code.pack(compiled))
-            return compiled
+    @property
+    def _is_alone(self) -> bool:
+        return all(device.is_local for device in self.backend.all_devices)
 
-    def _restore(self, entry: bytes) -> Compiled | None:
-        compiled, codes = native_code.unpack(entry)
-        Linker(self.backend).link(compiled.info)
+    @property
+    def _cache(self) -> Cache:
+        """The processes of a job may compile together, so none may skip it."""
+        return self.backend.cache if self._is_alone else Cache(False)
+
+    def _compile(self, source: Compilable, spec: CompileSpec, trusted: bytes | None) -> Compiled:
+        key, program = self._cache_key(source.digest, spec), None
+        with self.backend.client.in_use(), phase("compile"):
+            if entry := None if self.options.dump_to else trusted or self._cache.get(key):
+                stored = native_code.unpack(entry)
+                Linker(self.backend).link(stored.info)
+                program = self._restore(stored.native, self._where(stored.info))
+            if program is None:
+                with progress("Compiling"):
+                    stored, program = self._build(source, spec)
+                if stored.native:
+                    self._cache.put(key, *native_code.pack(stored))
+        return Compiled(stored.info, program, self._on_demand(stored), stored.constants)
+
+    def _on_demand(self, stored: Stored) -> list[WeightProgram]:
+        where = self._where(stored.info, is_main=False)
+
+        def load(code: bytes, native: bytes) -> Program:
+            with self.backend.client.in_use(), phase("compile"):
+                return self._weight_program(code, where, native)[1]
+
+        natives = stored.native_weight_programs or [b""] * len(stored.weight_programs)
+        return [
+            WeightProgram(digest(code, where[0]).hex(), cache(partial(load, code, native)))
+            for code, native in zip(stored.weight_programs, natives, strict=True)
+        ]
+
+    def _weight_program(
+        self, code: bytes, where: Where, trusted: bytes = b""
+    ) -> tuple[bytes, Program]:
+        key = self._cache_key(digest(code, where[0]).hex(), None)
+        if (native := trusted or self._cache.get(key)) and (found := self._restore(native, where)):
+            return native, found
+        native, program = self._translate(code, where, {})
+        if native:
+            self._cache.put(key, native)
+        return native, program
+
+    def _restore(self, native: bytes, where: Where) -> Program | None:
         try:
-            pairs = zip(codes, self._settings(compiled.info), strict=False)
-            programs = [self.backend.client.deserialize(code, *where) for code, where in pairs]
+            return self.backend.client.deserialize(native, *where)
         except CompileError as error:
             logger.info("the plugin refused a stored program, which is compiled again: %s", error)
             return None
-        return compiled._replace(programs=programs)
 
-    def _build(self, source: Source, spec: CompileSpec) -> Compiled:
-        release_free_memory()  # or the compile comes on top of it
+    def _build(self, source: Compilable, spec: CompileSpec) -> tuple[Stored, Program]:
+        dump_to = str(Path(self.options.dump_to).absolute()) if self.options.dump_to else None
         with phase("passes"):
-            lowered = source.lower(spec)
-            from pjrtctx._compiler import pipeline
-
-            dump_to = Path(self.options.dump_to) if self.options.dump_to else None
-            info, codes, constants = pipeline.run(lowered, spec, dump_to)
+            described, code, *rest = helper.call(f"{JOBS}:build", *source.recipe(), spec, dump_to)
+        info = records.decode(ProgramInfo, described)
         Linker(self.backend).link(info)
-        pairs = list(zip(codes, self._settings(info), strict=False))
-        programs = [self.backend.client.compile(code, *where) for code, where in pairs]
-        digests = tuple(digest(code, options).hex() for code, (options, _) in pairs)
-        info = replace(info, tilings=layouts.tilings(info, programs[0]))
-        return Compiled(info, programs, digests, constants)
+        native, program = self._translate(code, self._where(info), info.calls)
+        info = replace(info, tilings=layouts.tilings(info, program))
+        count = len(rest) - len(info.plan.constant_digests)
+        return Stored(info, native, rest[:count], rest[count:]), program
 
-    def _settings(self, info: ProgramInfo) -> Iterator[tuple[bytes, Sequence[Device]]]:
-        """Yields the options and devices of the main program, and then those of every step."""
+    def _translate(
+        self, code: bytes, where: Where, calls: Mapping[str, bool]
+    ) -> tuple[bytes, Program]:
+        """Has the plugin compile. The native code is empty if the plugin cannot give it."""
+        backend, native = self.backend, b""
+        # A helper has one CPU device, and none of the user's handlers.
+        is_plain = calls.keys() <= HANDLERS.keys() and tuple(where[1]) == backend.devices[:1]
+        if backend.can_compile_elsewhere() and self._is_alone and is_plain:
+            job, threads = "pjrtctx._context.compile_job:compile", int(str(backend.threads))
+            for native in helper.call(job, backend.plugin.path, threads, calls, code, where[0]):
+                if program := self._restore(native, where):
+                    return native, program
+        program, native = backend.client.compile(code, *where), b""
+        with suppress(CompileError):  # not every plugin can serialize every program
+            native = program.serialize()
+        return native, program
+
+    def _where(self, info: ProgramInfo, is_main: bool = True) -> Where:
         overrides = {**info.xla_options, **self.backend.xla_overrides(self.options)}
-
-        def settings(devices: Sequence[Device], **kind: bool) -> tuple[bytes, Sequence[Device]]:
-            return compile_options.encode([d._id for d in devices], overrides, **kind), devices
-
         devices = self.devices(info.signature.device_count)
-        yield settings(devices, replicated=info.signature.replicated, shardy=info.shardy)
-        yield from itertools.repeat(
-            settings([first_local(devices)], replicated=False, shardy=False)
-        )
+        devices = devices if is_main else (first_local(devices),)
+        kind = {"replicated": is_main and info.signature.replicated}
+        kind["shardy"] = is_main and info.shardy
+        return compile_options.encode([each._id for each in devices], overrides, **kind), devices

@@ -1,7 +1,7 @@
 """A compiled program, ready to run."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
@@ -12,7 +12,6 @@ from pjrtctx._drivers.interface import Program
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.callbacks import RUN_NUMBER, Callbacks, CallingLauncher
-from pjrtctx._runtime.checked import CheckedLauncher
 from pjrtctx._runtime.interrupts import interruptibly
 from pjrtctx._runtime.lanes import Overflow
 from pjrtctx._runtime.sharded import Placement, ShardedLauncher
@@ -83,11 +82,8 @@ class Executable:
         if info.sites:
             way = placements[len(self.inputs)] if placements else None
             launcher = CallingLauncher(launcher, client, devices, info.sites, callbacks, way)
-        if info.cuts or info.checks:
-            launcher = CheckedLauncher(launcher, client, info)
-            self.outputs = self.outputs[: launcher.output_count]
         self._is_pure = not info.sites and not self._donated
-        self._cuts, self._kernel_calls = info.cuts, info.kernel_calls
+        self._kernel_calls = info.kernel_calls
         self._start: Launch[tuple[Buffer, ...]] = launcher.start
         self._run: Launch[tuple[Array, ...]] = launcher.run
         # A loop of hours may run inside the launch: on a GPU, or on a CPU if it looks cheap.
@@ -173,3 +169,9 @@ def summary(program: Program) -> dict[str, int]:
         for name, value in sorted(program.statistics().items())
         if wanted.fullmatch(name) and value >= 0
     }
+
+
+def needed_bytes(figures: Mapping[str, int]) -> int:
+    """Returns the memory that a run takes, from its program's `summary`."""
+    needed = sum(figures.get(f"{part}_size_in_bytes", 0) for part in ("argument", "output", "temp"))
+    return needed - figures.get("alias_size_in_bytes", 0)

@@ -5,8 +5,10 @@ from typing import Any
 
 from pjrtctx._compiler.spec import ProgramInfo
 from pjrtctx._drivers import compile_options
+from pjrtctx._process import helper
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
+from pjrtctx._runtime.source import JOBS
 from pjrtctx._types.errors import CompileError
 from pjrtctx._types.options import CompileOptions
 
@@ -38,9 +40,7 @@ class Linker:
         backend, version = self._backend, self._backend.stablehlo_version
 
         def write_program() -> bytes:
-            from pjrtctx._compiler.legalize import custom_calls
-
-            return custom_calls.lone_call(name, version)
+            return helper.call(f"{JOBS}:lone_call", name, version)[0]
 
         key = Cache.key("handler", {"name": name, "version": str(version)})
         program, first = backend.cache.remember(key, write_program), backend.devices[:1]

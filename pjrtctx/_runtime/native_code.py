@@ -1,6 +1,6 @@
-"""A compiled model, and its form as bytes: a line of JSON, then native code, then constants."""
+"""A compiled model, and its form as bytes: a line of JSON, and then the pieces that it lists."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import accumulate, pairwise
@@ -14,32 +14,48 @@ from pjrtctx._process import records
 from pjrtctx._runtime.cache import digest, own_files
 
 
+class WeightProgram(NamedTuple):
+    """A program that prepares a weight. It is compiled only if the store lacks its result."""
+
+    digest: str  # of its code and options
+    load: Callable[[], Program]
+
+
 class Compiled(NamedTuple):
     info: ProgramInfo
-    programs: Sequence[Program]  # the model's, then those of its weight plan
-    digests: tuple[str, ...]  # of each program's code and options
-    constants: Sequence[bytes | memoryview]
+    program: Program
+    weight_programs: Sequence[WeightProgram]
+    constants: Sequence[bytes]
+
+
+class Stored(NamedTuple):
+    """What the cache and bundles hold of a compiled program."""
+
+    info: ProgramInfo
+    native: bytes
+    weight_programs: Sequence[bytes]  # as StableHLO
+    constants: Sequence[bytes]
+    native_weight_programs: Sequence[bytes] = ()  # only in a bundle
 
 
 class _Header(NamedTuple):
     info: ProgramInfo
-    digests: tuple[str, ...]
-    sizes: tuple[int, ...]
+    sizes: tuple[tuple[int, ...], ...]  # of the pieces of each other field
 
 
-def pack(compiled: Compiled) -> list[bytes]:
-    pieces = [*(each.serialize() for each in compiled.programs), *map(bytes, compiled.constants)]
-    header = _Header(compiled.info, compiled.digests, tuple(map(len, pieces)))
-    return [records.encode(header).encode(), b"\n", *pieces]
+def pack(stored: Stored) -> list[bytes]:
+    groups = [[stored.native], *stored[2:]]
+    header = _Header(stored.info, tuple(tuple(map(len, group)) for group in groups))
+    return [records.encode(header).encode(), b"\n", *(each for group in groups for each in group)]
 
 
-def unpack(packed: bytes) -> tuple[Compiled, list[bytes]]:
-    """Returns the model without its programs, and the native code of each of them."""
+def unpack(packed: bytes) -> Stored:
     start = packed.index(b"\n") + 1
-    info, digests, sizes = records.decode(_Header, packed[:start])
-    pieces = [memoryview(packed)[a:b] for a, b in pairwise(accumulate(sizes, initial=start))]
-    codes, constants = pieces[: len(digests)], pieces[len(digests) :]
-    return Compiled(info, (), digests, constants), list(map(bytes, codes))
+    info, sizes = records.decode(_Header, packed[:start])
+    ends = accumulate((size for group in sizes for size in group), initial=start)
+    pieces = (packed[a:b] for a, b in pairwise(ends))
+    (native,), *others = ([next(pieces) for _ in group] for group in sizes)
+    return Stored(info, native, *others)
 
 
 def build_of(library: Path) -> str:

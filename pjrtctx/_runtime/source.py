@@ -2,23 +2,39 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
-from pjrtctx._compiler.spec import CompileSpec, Lowered, Survey
-from pjrtctx._process import records
+from pjrtctx._compiler.spec import Entry, Survey
+from pjrtctx._process import helper, records
 from pjrtctx._runtime.cache import Cache, digest
+from pjrtctx._types.errors import CompileError
 from pjrtctx._types.spec import Signature
 
 T = TypeVar("T")
+JOBS = "pjrtctx._compiler.jobs"
+
+
+class Recipe(NamedTuple):
+    """How a helper process gets StableHLO: it calls `front_end(program, choices, spec)`."""
+
+    front_end: str
+    program: bytes
+    choices: str = ""
+
+
+class Compilable(Protocol):
+    @property
+    def digest(self) -> str:
+        """Differs between any two sources that lower differently."""
+
+    def recipe(self) -> Recipe:
+        """Returns how to lower the program. It is called only on a cache miss."""
 
 
 class Source(Protocol):
     @property
     def digest(self) -> str:
-        """Differs between any two sources that lower differently."""
-
-    def lower(self, spec: CompileSpec) -> Lowered:
-        """Returns StableHLO. It runs only on a cache miss, so it may import what is slow."""
+        """Differs between any two programs."""
 
     def survey(self) -> Survey:
         """Describes the program without compiling it."""
@@ -36,12 +52,10 @@ class StableHloSource:
 
     @cached_property
     def digest(self) -> str:
-        code = self.code.encode(errors="surrogatepass") if isinstance(self.code, str) else self.code
-        choices = repr([type(self.code).__name__, self.function, self.platform_index])
-        return digest(choices.encode(), code).hex()
+        return digest(records.encode(self._entry).encode(), self._encoded()).hex()
 
-    def lower(self, spec: CompileSpec) -> Lowered:
-        return self._screened._replace(shapes=spec.shapes)
+    def recipe(self) -> Recipe:
+        return Recipe(f"{JOBS}:as_it_is", self._screened(), records.encode(self._entry))
 
     def signature(self) -> Signature:
         return self._remembered("signature", Signature)
@@ -50,26 +64,33 @@ class StableHloSource:
         return self._remembered("contents", Survey)
 
     def portable(self) -> bytes:
-        program = self._screened
-        from pjrtctx._compiler import survey
+        return self._ask("portable")
 
-        return survey.portable(program)
+    @property
+    def _entry(self) -> Entry:
+        return Entry(isinstance(self.code, str), self.function, self.platform_index)
+
+    def _encoded(self) -> bytes:
+        return self.code.encode(errors="surrogatepass") if isinstance(self.code, str) else self.code
+
+    def _screened(self) -> bytes:
+        if not self._is_readable:
+            raise CompileError(
+                "the StableHLO bytecode is damaged, so badly that jaxlib's reader crashes on it. "
+                "Download or export the model again"
+            )
+        return self._encoded()
 
     @cached_property
-    def _screened(self) -> Lowered:
-        """The code, once it is known not to crash jaxlib's reader."""
-        if isinstance(self.code, bytes):
-            from pjrtctx._compiler.screen import screen
+    def _is_readable(self) -> bool:
+        try:
+            return isinstance(self.code, str) or not helper.call(f"{JOBS}:screen", self.code)
+        except helper.Crashed:
+            return False
 
-            screen(self.code)
-        return Lowered(self.code, self.function, self.platform_index)
+    def _ask(self, question: str) -> bytes:
+        return helper.call(f"{JOBS}:ask", question, self._screened(), self._entry)[0]
 
     def _remembered(self, question: str, kind: type[T]) -> T:
-        def work_out() -> bytes:
-            program = self._screened
-            from pjrtctx._compiler import survey
-
-            return records.encode(getattr(survey, question)(program)).encode()
-
         key = Cache.key(question, {"program": self.digest})
-        return records.decode(kind, self.cache.remember(key, work_out))
+        return records.decode(kind, self.cache.remember(key, lambda: self._ask(question)))

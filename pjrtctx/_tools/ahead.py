@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,15 @@ from pjrtctx._context.context import Context
 from pjrtctx._drivers.device import Device
 from pjrtctx._files import paths as files
 from pjrtctx._formats.model_file import Request
-from pjrtctx._model import symbols
 from pjrtctx._model.binding import Binding
-from pjrtctx._model.buckets import Buckets
+from pjrtctx._model.graph.catalogue import program_count
+from pjrtctx._model.loader import Loader
+from pjrtctx._model.model import runner_for
 from pjrtctx._process.progress import progress
-from pjrtctx._runtime import native_code
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._runtime.compiler import Compiler
-from pjrtctx._runtime.executable import summary
+from pjrtctx._runtime.executable import needed_bytes, summary
 from pjrtctx._runtime.linker import Linker
 from pjrtctx._targets.target import FLOAT32, Target
 from pjrtctx._types import errors
@@ -100,13 +101,14 @@ def answer(target: Target, plugin: str, **request: Any) -> dict[str, Any]:
     """What the child runs."""
     try:
         os.environ.update({**target.variables(CreateOptions()), **os.environ})
-        return _compile(target, plugin, **request)
+        with tempfile.TemporaryDirectory() as cache:  # from which the bundle gets its native code
+            return _compile(target, plugin, Cache(cache), **request)
     except errors.Error as error:
         public = next(each for each in type(error).__mro__ if hasattr(errors, each.__name__))
         return {"error": public.__name__, "arguments": [str(error), error.code]}
 
 
-def _open(target: Target, plugin: str, name: str) -> Backend:
+def _open(target: Target, plugin: str, name: str, cache: Cache) -> Backend:
     absent, driver = target.absent_device(name), target.load_driver(plugin)
     client = driver.topology(absent.topology, absent.options)
     devices = [
@@ -123,12 +125,13 @@ def _open(target: Target, plugin: str, name: str) -> Backend:
         )
         for f in client.devices()
     ]
-    return Backend(target, driver, client, list(devices), Cache(False), CreateOptions())
+    return Backend(target, driver, client, list(devices), cache, CreateOptions())
 
 
 def _compile(
     target: Target,
     plugin: str,
+    cache: Cache,
     name: str,
     path: str,
     output: str,
@@ -140,43 +143,35 @@ def _compile(
     buckets: dict[str, list[int]] | None,
 ) -> dict[str, Any]:
     binding = Binding(
-        files.to_read(path, "the model"), Request(target.name, Cache(False), function), weights
+        files.to_read(path, "the model"), Request(target.name, cache, function), weights
     )
     with files.reading(Path(path)):
         binding.require(target.name)
-    backend, source = _open(target, plugin, name), binding.file.source
+    backend, source = _open(target, plugin, name, cache), binding.file.source
     callbacks = dict.fromkeys(Linker(backend).unresolved(source.survey().calls), print)
     compiler = Compiler(backend, options=CompileOptions(optimize=optimize), callbacks=callbacks)
-    chosen = Buckets(binding.file.buckets if buckets is None else buckets, binding)
-    memory, native, summaries = backend.devices[0].memory, {}, []
-    for sizes in chosen.combinations(dims):
-        shapes = tuple(symbols.resolve(tuple(binding.passed.values()), sizes))
-        try:
-            spec, compiled = binding.compile(compiler, shapes)
-        except errors.CompileError as error:
-            if error.code != "RESOURCE_EXHAUSTED":
-                raise
-            return {
-                "output": None,
-                "fits": False,
-                "device_bytes": memory,
-                "reason": str(error)[:500],
-            }
-        key = compiler.native_key(spec, binding.file.device_count)
-        native[key] = b"".join(native_code.pack(compiled))
-        summaries.append(summary(compiled.programs[0]))
-    binding.save(Path(output), embed, native, chosen.sizes)
-    needed = _needed_bytes(figures := max(summaries, key=_needed_bytes))
+    memory, summaries = backend.devices[0].memory, []
+    try:
+        runner = runner_for(Loader(binding, compiler, None), buckets)
+        for shapes in runner.buckets.every_call(dims)[0]:
+            summaries += [summary(each.program) for each in runner.prepare(shapes, keep=True)]
+    except errors.CompileError as error:
+        if error.code != "RESOURCE_EXHAUSTED":
+            raise
+        return {"output": None, "fits": False, "device_bytes": memory, "reason": str(error)[:500]}
+    if not summaries:
+        raise errors.CompileError(
+            "the model's path depends on the values of its inputs, so it can be compiled only by a "
+            "call. Call it on the device, and then use Model.save"
+        )
+    native = runner.native_code()
+    binding.save(Path(output), embed, native, runner.buckets.sizes)
+    needed = needed_bytes(figures := max(summaries, key=needed_bytes))
     return {
         "output": output,
         "fits": needed <= memory if memory and "temp_size_in_bytes" in figures else None,
         "needed_bytes": needed,
         "device_bytes": memory,
-        "executables": len(native),
+        "executables": program_count(native),
         "statistics": figures,
     }
-
-
-def _needed_bytes(figures: Mapping[str, int]) -> int:
-    needed = sum(figures.get(f"{part}_size_in_bytes", 0) for part in ("argument", "output", "temp"))
-    return needed - figures.get("alias_size_in_bytes", 0)

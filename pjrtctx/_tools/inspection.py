@@ -8,7 +8,10 @@ from typing import Any
 from pjrtctx._compiler.spec import Survey
 from pjrtctx._files.paths import to_read
 from pjrtctx._formats.model_file import Request
+from pjrtctx._formats.onnx.source import OnnxSource
+from pjrtctx._formats.onnx.steps import TOGETHER
 from pjrtctx._model.binding import Binding
+from pjrtctx._model.graph.catalogue import program_count
 from pjrtctx._model.platform import Platform
 from pjrtctx._runtime.linker import Linker
 from pjrtctx._types.errors import Error
@@ -35,7 +38,8 @@ def inspect(
     Returns:
         A report that can be written as JSON. It has the `format`, `inputs`, `outputs`, `weights`
         and `operations`, and `can_run` with a list of `obstacles`. `taps` are the custom calls that
-        have no handler and return nothing.
+        have no handler and return nothing. An ONNX model's `plan` lists its steps, each with the
+        reason for its cut and the nodes in it that need exact sizes.
 
     Raises:
         LoadError: The file cannot be read, or the weights do not fit it.
@@ -67,14 +71,24 @@ def inspect(
         "weights_found": len(binding.free) < len(binding.parameters) or bool(file.constant_names),
         "buckets": {name: list(sizes) for name, sizes in file.buckets.items()},
         "device_count": file.device_count,
-        "executables": len(file.native),
+        "executables": program_count(file.native),
         "custom_calls": list(survey.calls),
         "taps": [name for name in unresolved if name in survey.taps],
         "operations": dict(sorted(survey.operations.items(), key=lambda item: -item[1])),
+        "plan": _plan(file.source)
+        if isinstance(file.source, OnnxSource) and not file.obstacle
+        else [],
         "platform": platform.target,
         "can_run": not obstacles,
         "obstacles": obstacles,
     }
+
+
+def _plan(source: OnnxSource) -> list[dict[str, Any]]:
+    return [
+        {"kind": s.kind, "name": s.name, "reason": s.reason, "exact_sizes": list(s.exact_nodes)}
+        for s in source.outline(TOGETHER).steps
+    ]
 
 
 def _obstacles(
@@ -86,7 +100,7 @@ def _obstacles(
         for name in unresolved:
             if name not in survey.taps:
                 yield f"{name!r} needs a callback or a handler"
-        tensors = {at: weight.tensor for at, weight in binding.weights.items()}
+        tensors = {at: weight.values() for at, weight in binding.weights.items()}
         check_room(backend, tensors, backend.devices_for(binding.file.device_count))
     except Error as error:
         yield str(error)

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from pjrtctx._files.paths import as_path, writing
+from pjrtctx._model.graph.program import STEP_SECONDS
 from pjrtctx._model.model import Model
 from pjrtctx._model.platform import Platform
+from pjrtctx._process import jax_internals
 from pjrtctx._process.phases import Span, phase, recording
 from pjrtctx._process.progress import progress
 from pjrtctx._tools.profile import by_kernel
@@ -52,8 +54,6 @@ def benchmark(
         with phase("load"):
             model = load()
         args, kwargs = call_with(model, inputs(model))
-        with phase("specialize"):
-            executable, _ = model._select(tuple(args), kwargs)
         with phase("first call"):
             model.run(*args, **kwargs)
         seconds = np.array(list(_time_calls(lambda: model.run(*args, **kwargs), calls)))
@@ -63,28 +63,47 @@ def benchmark(
                 with phase("call"):
                     model.run(*args, **kwargs)
     repeats = min(len(seconds), TRACED_CALLS)
-    kernels = by_kernel(lambda: model.run(*args, **kwargs), executable._kernel_calls, repeats)
+    calls_made = [call for each in model._runner.programs() for call in each.info.kernel_calls]
+    kernels = by_kernel(lambda: model.run(*args, **kwargs), calls_made, repeats)
+    steps = _by_step(lambda: model.run(*args, **kwargs), repeats)
     if trace:
         _write_trace(trace, [*spans, *(s for each in profiles for s in _plugin_spans(each, began))])
 
     def total(*names: str) -> float:
         return sum(span.duration for span in spans if span.name in names) / 1e6
 
+    began = next(span.start for span in spans if span.name == "first call")
+    loading = (s for s in spans if s.name in ("compile", "load weights") and s.start >= began)
+    prepared = sum(span.duration for span in loading) / 1e6
+
     percentiles = {f"p{n}": float(np.percentile(seconds, n)) * 1e3 for n in (50, 90, 99)}
     return {
         "platform": platform.target,
         "device": model.device.kind,
-        "load_ms": total("load", "specialize") - total("compile"),
+        "load_ms": total("load") + prepared - total("compile"),
         "compile_ms": total("compile"),
         "from_cache": not total("passes"),
-        "first_call_ms": total("first call"),
+        "first_call_ms": total("first call") - prepared,
         "calls": len(seconds),
         "latency_ms": {"min": seconds.min() * 1e3, **percentiles, "max": seconds.max() * 1e3},
         "calls_per_second": len(seconds) / float(seconds.sum()),
         "peak_host_bytes": _peak_host_bytes(),
         "peak_device_bytes": model.device.memory_stats().get("peak_bytes_in_use"),
         "kernels": kernels,
+        "steps": steps,
     }
+
+
+def _by_step(call: Callable[[], object], repeats: int) -> list[dict[str, Any]]:
+    """Times each step of a plan that has several."""
+    token = STEP_SECONDS.set(seconds := dict[str, float]())
+    try:
+        for _ in range(repeats):
+            call()
+    finally:
+        STEP_SECONDS.reset(token)
+    steps = [{"name": name, "ms": total / repeats * 1e3} for name, total in seconds.items()]
+    return steps if len(steps) > 1 else []
 
 
 def _time_calls(call: Callable[[], object], calls: int | None) -> Iterator[float]:
@@ -109,9 +128,7 @@ def _peak_host_bytes() -> int | None:
 
 
 def _plugin_spans(xspace: bytes, began: int) -> Iterator[Span]:
-    from jaxlib._profile_data import ProfileData
-
-    for plane in ProfileData.from_serialized_xspace(xspace.rstrip(b"\0")).planes:
+    for plane in jax_internals.ProfileData.from_serialized_xspace(xspace.rstrip(b"\0")).planes:
         for line in plane.lines:
             for event in line.events:
                 start = int(event.start_ns)

@@ -1,17 +1,18 @@
 """Traces and lowers with JAX without taking any accelerator. Importing this imports jax."""
 
 import io
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 import jax
 from jax.interpreters import mlir
-from jaxlib import xla_client
 
-_serializer_lock = threading.RLock()
+from pjrtctx._process import jax_internals
+
+_convert: ContextVar[Callable[[bytes], bytes] | None] = ContextVar("convert", default=None)
 
 
 def without_back_ends() -> AbstractContextManager[Any]:
@@ -34,17 +35,29 @@ def serializing_with(convert: Callable[[bytes], bytes]) -> Iterator[None]:
 
     JAX's own serializer starts every back end, and writes a StableHLO that older jaxlibs lack.
     """
-    from unittest.mock import patch
+    _hook_serializer()
+    token = _convert.set(convert)
+    try:
+        yield
+    finally:
+        _convert.reset(token)
 
-    def serialize(module: Any) -> bytes:
+
+@cache
+def _hook_serializer() -> None:
+    """JAX has no parameter for its serializer. Exports in other threads still get JAX's own."""
+    original = jax_internals.module_to_bytecode
+
+    def serialize(module: Any) -> Any:
+        if (convert := _convert.get()) is None:
+            return original(module)
         with io.BytesIO() as bytecode:
             module.operation.write_bytecode(bytecode)
             return convert(bytecode.getvalue())
 
-    with _serializer_lock, patch("jax._src.export._export._module_to_bytecode", serialize):
-        yield
+    jax_internals.exporter._module_to_bytecode = serialize
 
 
 @cache
 def _own_cpu() -> Any:
-    return xla_client.make_cpu_client().local_devices()[0]
+    return jax_internals.make_cpu_client().local_devices()[0]

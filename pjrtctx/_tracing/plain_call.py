@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax._src.export._export import serialization_registry
 
+from pjrtctx._process.jax_internals import serialization_registry
 from pjrtctx._types.errors import ArgumentError
 from pjrtctx._types.pytree import is_array, is_class, named_values, open_node
 from pjrtctx._types.tree import check_depth

@@ -25,8 +25,6 @@ from pjrtctx._weights.tensor import Tensor
 if TYPE_CHECKING:
     from pjrtctx._weights.attach import BoundWeights
 
-REREAD_BYTES = 2**20  # a smaller weight is not worth reading from its file a second time
-
 
 class Preparation:
     """One run of a plan. It holds each intermediate array only until its last use."""
@@ -72,13 +70,15 @@ class Preparation:
                 index = self._inputs[at]
                 buffer = self._upload(self._values[index], self._splits[at])
                 self._release([index], uses)
-                entries[at] = bound.remember(keys[at], buffer, self._chain(index))
-                self._anchor(index, entries[at], as_they_are)
+                entries[at] = bound.store.add(keys[at], buffer, self._chain(index))
+                self._hand_over(index, entries[at], as_they_are)
                 advance(self._nbytes(index))
         ordered = [entries[at] for at in range(len(keys))]
-        for index, entry in zip(self._inputs, ordered, strict=True):
-            self._anchor(index, entry, as_they_are)
-        self._drop_replaced(ordered)
+        pairs = zip(self._inputs, ordered, strict=True)
+        kept = {self._origins[i] for i, entry in pairs if self._hand_over(i, entry, as_they_are)}
+        for origin in {self._origins[index] for index in self._inputs} - kept:
+            if self._forms[origin].operation == "weight":
+                bound.store.release(self._weight(self._forms[origin]))
         release_free_memory()
         return ordered
 
@@ -89,7 +89,7 @@ class Preparation:
         if form.operation == "constant":
             what = self._compiled.info.plan.constant_digests[form.attributes[0]]
         elif form.operation == "program":
-            what = self._compiled.digests[1 + form.attributes[0]]
+            what = self._compiled.weight_programs[form.attributes[0]].digest
         operands = [self._keys[operand] for operand in form.operands]
         described = repr((form.operation, what, form.shape, form.dtype.num, operands))
         return hashlib.sha256(described.encode()).hexdigest()
@@ -105,7 +105,7 @@ class Preparation:
 
     def _compute(self, form: Form) -> Tensor:
         if form.operation == "weight":
-            return self._weight(form).current()
+            return self._weight(form).values()
         if form.operation == "constant":
             data = np.frombuffer(self._compiled.constants[form.attributes[0]], form.dtype)
             array = np.broadcast_to(data[0], form.shape) if data.size == 1 else data
@@ -125,7 +125,8 @@ class Preparation:
         buffers = tuple(self._upload(self._values[index], None) for index in form.operands)
         inputs = tuple(TensorSpec("", each.shape, each.dtype) for each in buffers)
         signature = Signature(inputs, (TensorSpec("", form.shape, form.dtype),))
-        launcher = self._compiled.programs[1 + form.attributes[0]].launcher(signature, {})
+        program = self._compiled.weight_programs[form.attributes[0]].load()
+        launcher = program.launcher(signature, {})
         if (results := launcher.start(buffers)) is None:
             raise ArgumentError("a weight was deleted or donated while the model was loading")
         return results[0].wait()
@@ -150,27 +151,12 @@ class Preparation:
         is_whole = all(device.is_local for device in self._bound.devices)
         return chain[::-1] if chain[-1].operation == "weight" and is_whole else []
 
-    def _anchor(self, index: int, entry: Entry, as_they_are: set[int]) -> None:
-        """Makes a lossless entry the copy that its weight keeps, which frees any earlier one."""
-        if not (chain := self._chain(index)):
-            return
-        weight = self._weight(chain[0])
-        if len(chain) == 1 or self._origins[index] not in as_they_are:
-            weight.anchor = entry
-            weight.let_go()
-
-    def _drop_replaced(self, entries: Sequence[Entry]) -> None:
-        """Frees a snapshot that other forms have replaced, if its file can give it again."""
-        made_from: dict[int, list[Entry]] = {}
-        for index, entry in zip(self._inputs, entries, strict=True):
-            made_from.setdefault(self._origins[index], []).append(entry)
-        for origin, derived in made_from.items():
-            if self._forms[origin].operation == "weight" and self._nbytes(origin) >= REREAD_BYTES:
-                weight = self._weight(self._forms[origin])
-                size = sum(math.prod(e.buffer.shape) * e.buffer.dtype.itemsize for e in derived)
-                is_replaced = weight.anchor not in derived and 2 * size >= self._nbytes(origin)
-                if weight.tensor.place and is_replaced:
-                    weight.anchor, weight.derived = None, derived
+    def _hand_over(self, index: int, entry: Entry, as_they_are: set[int]) -> bool:
+        """Lets the entry stand for its weight if it can, so that only one copy stays in memory."""
+        chain = self._chain(index)
+        if len(chain) == 1 or (chain and self._origins[index] not in as_they_are):
+            self._bound.store.move(self._weight(chain[0]), entry)
+        return bool(chain)
 
     def _weight(self, form: Form) -> Weight:
         return self._bound.weights[form.attributes[0]]

@@ -6,7 +6,6 @@ their entries, and the store only finds them, so an entry goes when its last use
 
 import itertools
 import weakref
-import zlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -14,13 +13,11 @@ import numpy as np
 
 from pjrtctx._compiler.spec import Form
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._runtime.arguments import host_array
 from pjrtctx._types.dtypes import Array
-from pjrtctx._types.errors import LoadError
 from pjrtctx._weights.evaluate import undo
 from pjrtctx._weights.tensor import Tensor
 
-SMALL_BYTES = 16 * 2**10  # keeping a copy of such a weight is simpler than finding it again
+REREAD_BYTES = 2**20  # a smaller weight is not worth reading from its file a second time
 
 _serials = itertools.count()
 _serial_of_buffer: dict[int, int] = {}
@@ -33,69 +30,55 @@ class Entry:
     binding: object = None  # which keeps a run from consuming a user's Buffer
 
 
+class Weight:
+    """One of a model's tensors. Its values never change, although the store may move them."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self.dtype, self.nbytes = tensor.shape, tensor.dtype, tensor.nbytes
+        self.identity = f"{tensor.place or _serial(tensor.content)} {tensor.shape} {tensor.dtype}"
+        self._file = tensor if callable(tensor.content) else None
+        self._home: Tensor | Entry = tensor
+        self._is_borrowed = isinstance(tensor.content, np.ndarray)
+
+    def values(self) -> Tensor:
+        if isinstance(home := self._home, Tensor):
+            return home
+        if len(home.chain) == 1:
+            return Tensor(self.shape, self.dtype, home.buffer)
+
+        def restore(array: Array) -> None:
+            array[...] = undo(np.asarray(home.buffer), home.chain)
+
+        return Tensor(self.shape, self.dtype, restore)
+
+
 class WeightStore:
     def __init__(self) -> None:
         self.entries = weakref.WeakValueDictionary[Hashable, Entry]()
         # For each weight and device, an entry from which the weight can be restored.
         self.lossless = weakref.WeakValueDictionary[Hashable, Entry]()
 
+    def add(self, key: Hashable, buffer: Buffer, chain: Sequence[Form]) -> Entry:
+        return self.entries.setdefault(key, Entry(buffer, chain))
 
-class Weight:
-    """One of a model's tensors, and the cheapest way to get at its values now."""
+    def move(self, weight: Weight, entry: Entry) -> None:
+        """Makes a lossless entry the weight's one copy, which frees any earlier one."""
+        weight._home, weight._is_borrowed = entry, False
+        if not entry.buffer._is_split:
+            self.lossless[weight.identity, entry.buffer.device] = entry
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self.identity = f"{tensor.place or _serial(tensor.content)} {tensor.shape} {tensor.dtype}"
-        self.anchor: Entry | None = None  # a lossless entry, which this keeps alive
-        self.derived: Sequence[Entry] = ()  # entries that are kept in the place of an anchor
-
-    def current(self) -> Tensor:
-        """Returns the weight as it was when the model was loaded."""
-        if (anchor := self.anchor) is None:
-            return self.tensor
-        if len(anchor.chain) == 1:
-            return Tensor(self.tensor.shape, self.tensor.dtype, anchor.buffer)
-
-        def restore(array: Array) -> None:
-            array[...] = undo(np.asarray(anchor.buffer), anchor.chain)
-
-        return Tensor(self.tensor.shape, self.tensor.dtype, restore)
-
-    def let_go(self) -> None:
-        """Stops holding the user's array, which can then be read only while it is unchanged."""
-        tensor = self.tensor
-        if callable(tensor.content):
-            return
-        if self.anchor is not None:
-            self.tensor = self.current()._replace(content=_gone)
-        elif tensor.nbytes < SMALL_BYTES:
-            self.tensor = Tensor(tensor.shape, tensor.dtype, tensor.read().copy())
+    def release(self, weight: Weight) -> None:
+        """Keeps as little as it safely can of a weight that no entry in use can give back."""
+        if weight._file and weight.nbytes >= REREAD_BYTES:
+            weight._home = weight._file
         else:
-            owner = tensor.content if tensor.owner is None else tensor.owner
-            self.tensor = Tensor(tensor.shape, tensor.dtype, _Borrowed(owner))
+            self.secure(weight)
 
-
-class _Borrowed:
-    def __init__(self, owner: object) -> None:
-        self._owner, self._checksum = weakref.ref(owner), _checksum(owner)
-
-    def __call__(self, array: Array) -> None:
-        if (owner := self._owner()) is None or _checksum(owner) != self._checksum:
-            _gone(array)
-        array[...] = host_array(owner, "a weight")
-
-
-def _checksum(value: object) -> int:
-    if isinstance(value, Buffer):  # which cannot change
-        return 0
-    return zlib.crc32(host_array(value, "a weight").reshape(-1).view(np.uint8).data)
-
-
-def _gone(array: Array) -> None:
-    raise LoadError(
-        "the model keeps its weights only in a prepared form, and the arrays that it was "
-        "given have changed or gone. Keep them until it is saved, or load from a file"
-    )
+    def secure(self, weight: Weight) -> None:
+        """Copies the values if they are still in the user's array, which may change."""
+        if weight._is_borrowed:
+            weight._home = Tensor(weight.shape, weight.dtype, weight.values().read().copy())
+            weight._is_borrowed = False
 
 
 def _serial(content: object) -> int:

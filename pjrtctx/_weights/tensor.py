@@ -22,7 +22,6 @@ class Tensor(NamedTuple):
     # The array itself, or a function that reads it from its file into a row-major one.
     content: Array | Buffer | Callable[[Array], None]
     place: str | None = None  # where it lies in which version of which file
-    owner: object = None  # the JAX or PyTorch array that `content` is a view of
 
     @property
     def nbytes(self) -> int:
@@ -42,9 +41,9 @@ Checkpoint = Mapping[str, Callable[[], Tensor]]  # lazy, because an unused entry
 def in_memory(name: str, value: Any) -> Tensor:
     if not isinstance(value, Buffer | np.ndarray):
         array = host_array(value, f"the weight {name!r}")
-        return Tensor(array.shape, array.dtype, array, owner=value)
+        return Tensor(array.shape, array.dtype, array)
     dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder()
-    return Tensor(value.shape, dtype, value)
+    return Tensor(value.shape, dtype, value._compact() if isinstance(value, Buffer) else value)
 
 
 def in_file(path: Path, offset: int, shape: tuple[int, ...], dtype: DType) -> Tensor:

@@ -8,14 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnx
 import pytest
-from support import export, floats, held_bytes, lower
+from support import before_each_compile, export, floats, held_bytes, lower
 
 import pjrtctx
 from pjrtctx import ArgumentError
-from pjrtctx._compiler import pipeline
-from pjrtctx._model import specializations
 
 WEIGHTS, BUCKETS = {"w": floats(64, 64) / 8}, {"n": [4, 8, 16]}
 ROWS = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 64"), np.float32)
@@ -37,10 +34,8 @@ def load(platform, tmp_path):
 @pytest.fixture
 def compiles(monkeypatch):
     """The shapes of each compile's last input. Nothing comes from the cache."""
-    shapes, run = [], pipeline.run
-    monkeypatch.setattr(
-        pipeline, "run", lambda *args: shapes.append(args[1].shapes[-1]) or run(*args)
-    )
+    shapes = []
+    before_each_compile(monkeypatch, lambda spec: shapes.append(spec.shapes[-1]))
     monkeypatch.setattr("pjrtctx._runtime.cache.Cache.get", lambda *args: None)
     return shapes
 
@@ -51,7 +46,7 @@ def assert_is_right(result, x):
 
 
 def test_any_size_gives_the_results_of_an_exact_compile(platform, load, compiles, monkeypatch):
-    monkeypatch.setattr(specializations, "MAX_SPECIALIZATIONS", 1)
+    monkeypatch.setattr("pjrtctx._model.loader.MAX_PROGRAMS", 1)
     model = load().specialize()
     assert sorted(compiles) == [(4, 64), (8, 64), (16, 64)]
     assert held_bytes(model) == WEIGHTS["w"].nbytes
@@ -78,20 +73,13 @@ def test_a_first_call_with_zeros_does_not_hide_what_padding_does(load):
         model.run(np.zeros((5, 64), np.float32))
 
 
-def test_what_cannot_be_cut_back_is_named(platform, load, tmp_path):
+def test_what_cannot_be_cut_back_is_named(load):
     with pytest.raises(
         ArgumentError, match="axis 0 of the output 'result' depends on the dimension 'n'"
     ):
         load(lambda ws, x: (x @ ws["w"])[::2])
     with pytest.raises(ArgumentError, match=r"no symbolic dimension 'm' .* are: n"):
         load(buckets={"m": [1]})
-    for declared in ("n", "unknown"):
-        text = f"""<ir_version: 10, opset_import: ["": 21]>
-            g (float[1, 1, n] x) => (float[1, 1, {declared}] y)
-            {{ y = MaxPool<kernel_shape = [2], strides = [2]>(x) }}"""
-        onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
-        with pytest.raises(ArgumentError, match="axis 2 of the output 'y' depends on"):
-            platform.load(tmp_path / "m.onnx", buckets=BUCKETS).run(floats(1, 1, 6))
 
 
 def test_a_bundle_starts_with_its_buckets_and_no_compile(platform, load, tmp_path, compiles):
@@ -113,9 +101,9 @@ def test_a_model_that_keeps_compiling_suggests_buckets_once(load):
 
 
 def test_threads_share_a_compile_and_a_ready_bucket_waits_for_no_other(load, compiles, monkeypatch):
-    model, entered, release, run = load(), threading.Event(), threading.Event(), pipeline.run
+    model, entered, release = load(), threading.Event(), threading.Event()
     model.run(floats(3, 64))
-    monkeypatch.setattr(pipeline, "run", lambda *a: entered.set() or (release.wait(60) and run(*a)))
+    before_each_compile(monkeypatch, lambda spec: entered.set() or release.wait(60))
     with ThreadPoolExecutor(4) as pool:
         futures = [pool.submit(model.run, floats(n, 64)) for n in range(9, 13)]
         entered.wait(60)
@@ -150,8 +138,8 @@ def test_many_threads_get_their_own_results(load):
 
 
 def test_run_async_leaves_the_loop_free_and_can_be_cancelled(load, compiles, monkeypatch):
-    model, release, run, x = load(buckets=None), threading.Event(), pipeline.run, floats(3, 64)
-    monkeypatch.setattr(pipeline, "run", lambda *args: release.wait(60) and run(*args))
+    model, release, x = load(buckets=None), threading.Event(), floats(3, 64)
+    before_each_compile(monkeypatch, lambda spec: release.wait(60))
 
     async def main():
         task = asyncio.create_task(model.run_async(x))

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import ADD, floats
+from support import ADD, executables, floats
 
 from pjrtctx import ArgumentError, CompileError, export
 
@@ -54,7 +54,7 @@ def test_jit_with_shardings(load, axes, part, shardy):
     finally:
         jax.config.update("jax_use_shardy_partitioner", before)
     np.testing.assert_allclose(model.run(X), layer({"w": W}, X), atol=1e-5)
-    ((_, weight),) = model._static._weights
+    ((_, weight),) = executables(model)[0]._weights
     for (index, buffer), device in zip(weight.buffer.shards, model.devices, strict=True):
         assert (buffer.shape, buffer.device) == (part, device)
         np.testing.assert_array_equal(buffer, W[index])
@@ -191,7 +191,7 @@ def test_the_passes_prepare_whole_weights_and_leave_split_ones(load):
     shapes = {"split": split(W, None, "b"), "whole": split(weights["whole"])}
     model = load(function, shapes, split(X, "a"), weights=weights)
     np.testing.assert_allclose(model.run(X), function(weights, X), rtol=1e-4, atol=1e-3)
-    (_, prepared), (_, untouched) = model._static._weights
+    (_, prepared), (_, untouched) = executables(model)[0]._weights
     assert np.asarray(prepared.buffer).min() >= 0
     np.testing.assert_array_equal(untouched.buffer.shards[0].buffer, W[:, :6])
 

@@ -1,10 +1,9 @@
 import jax
 import numpy as np
 import pytest
-from support import EXPORTS, assert_gives_saved_results, export, floats
+from support import EXPORTS, assert_gives_saved_results, before_each_compile, export, floats
 
 from pjrtctx import ArgumentError, CompileOptions, Context, CreateOptions, LoadError
-from pjrtctx._compiler import pipeline
 
 VERSION_1 = EXPORTS.parent / "version-1.pjrtx"
 MLP = EXPORTS / "jax-0.8.1/mlp-weights"
@@ -43,15 +42,14 @@ def test_weights_go_in_only_when_asked_for(cpu, tmp_path):
     assert_gives_saved_results(cpu.load(tmp_path / "b", weights=MLP / "model.safetensors"), MLP)
 
 
-def test_saving_weights_that_were_prepared_and_let_go(cpu, tmp_path):
+def test_saving_weights_that_were_prepared_and_then_changed(cpu, tmp_path):
     weights, x = {"w": floats(64, 64)}, floats(64)
     model = cpu.load(
         export(tmp_path / "m", lambda ws, x: x * abs(ws["w"]), weights, x), weights=weights
     )
     model.save(tmp_path / "b", weights=True)
     weights["w"][0] = 0
-    with pytest.raises(LoadError, match="changed or gone"):
-        model.save(tmp_path / "b", weights=True)
+    model.save(tmp_path / "b", weights=True)  # with the values that it was loaded with
     np.testing.assert_array_equal(cpu.load(tmp_path / "b").run(x), x * abs(floats(64, 64)))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["b", "m"]
     with pytest.raises(ArgumentError, match="cannot write"):
@@ -61,8 +59,8 @@ def test_saving_weights_that_were_prepared_and_let_go(cpu, tmp_path):
 def test_native_code_needs_trust_and_a_match(cpu, tmp_path, monkeypatch):
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
     cpu.load(export(tmp_path / "m", lambda x: -x, rows)).specialize(n=2).save(tmp_path / "b")
-    prepared, run = [], pipeline.run
-    monkeypatch.setattr(pipeline, "run", lambda *args: prepared.append(1) or run(*args))
+    prepared = []
+    before_each_compile(monkeypatch, lambda spec: prepared.append(1))
 
     def compiles(n=2, plugins=None, threads=None, **keywords):
         prepared.clear()

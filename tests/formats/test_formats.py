@@ -4,10 +4,19 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from support import ADD, EXPORTS, assert_gives_saved_results, export, floats, lower, saved_case
+from support import (
+    ADD,
+    EXPORTS,
+    assert_gives_saved_results,
+    executables,
+    export,
+    floats,
+    lower,
+    saved_case,
+)
 
 from pjrtctx import ArgumentError, LoadError
-from pjrtctx._model import specializations, symbols
+from pjrtctx._model import symbols
 from pjrtctx._types.spec import TensorSpec
 
 A, B = floats(2, 4)
@@ -131,7 +140,7 @@ def test_calls_that_would_inline_without_end_are_refused(cpu, tmp_path):
 
 
 def test_specialisations_are_bounded_and_share_their_weights(cpu, tmp_path, monkeypatch):
-    monkeypatch.setattr(specializations, "MAX_SPECIALIZATIONS", 2)
+    monkeypatch.setattr("pjrtctx._model.loader.MAX_PROGRAMS", 2)
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), np.float32)
     model = cpu.load(
         export(tmp_path / "m", lambda w, x: x * w["w"], {"w": A}, rows), weights={"w": A}
@@ -139,8 +148,7 @@ def test_specialisations_are_bounded_and_share_their_weights(cpu, tmp_path, monk
     for n in (1, 2, 3):
         model.specialize(n=n)
     np.testing.assert_array_equal(model.run(floats(2, 4)), floats(2, 4) * A)
-    assert model._specializations.find(((1, 4),)) is None
-    first, second = (model._specializations.find(((n, 4),))._weights for n in (2, 3))
+    first, second = (each._weights for each in executables(model))
     assert first[0][1] is second[0][1]
     for dims, words in (
         ({"m": 1}, r"sizes are \['n'\]"),

@@ -1,10 +1,9 @@
-import numpy as np
 import onnx
 import pytest
 from support import floats
 
 import pjrtctx
-from pjrtctx import CompileError, LoadError
+from pjrtctx import LoadError
 
 ADD = "g (float[100] x) => (float[100] y) { y = Add(x, w) }"
 
@@ -12,11 +11,11 @@ ADD = "g (float[100] x) => (float[100] y) { y = Add(x, w) }"
 def test_all_unsupported_operators_are_listed_at_once(cpu, written):
     path = written("""g (float[2] x) => (float[2] y) {
         a = own.Mystery(x)
-        b = RandomUniformLike(a)
+        b = com.microsoft.Irfft(a)
         c = Relu<slope = 2>(b)
         y = own.Mystery(c)
     }""")
-    words = r"(?s)own.Mystery is not supported: .*'a' and 1 more.*random numbers.*'b'.*'slope'.*'c'"
+    words = r"(?s)own.Mystery is not supported: .*'a' and 1 more.*Irfft.*'b'.*'slope'.*'c'"
     with pytest.raises(LoadError, match=words):
         cpu.load(path)
     report = pjrtctx.inspect(cpu, path)
@@ -58,7 +57,6 @@ def test_bad_external_data(cpu, written, location, words):
     [
         ("g (float x) => (float y) { a = Add(x, y)  y = Neg(a) }", "has a cycle"),
         ("g (float x) => (float y) { y = Add(x, lost) }", "'lost', which nothing defines"),
-        ("g (string x) => (string y) { y = Identity(x) }", "no arrays of STRING"),
         (
             """g (float x) => (float y) { y = own.f(x) }
             <domain: "own", opset_import: ["own": 1]> f (x) => (y) { y = own.f(x) }""",
@@ -83,12 +81,3 @@ def test_deep_nesting_is_refused(cpu, tmp_path, depth):
     (tmp_path / "m").write_bytes(integer(1, 10) + nested(7, graph) + nested(8, integer(2, 21)))
     with pytest.raises(LoadError, match="nested more than 24 deep"):
         cpu.load(tmp_path / "m")
-
-
-def test_a_size_that_data_decides_in_the_middle_is_refused_by_name(cpu, written):
-    path = written("""g (float[100] x) => (float[n] y) {
-        total = ReduceSum<keepdims = 0>(x)
-        y = Range(zero, total, one)
-    }""", zero=np.float32(0), one=np.float32(1))  # fmt: skip
-    with pytest.raises(CompileError, match=r"Range node 'y'.*onnx.utils.extract_model"):
-        cpu.load(path)

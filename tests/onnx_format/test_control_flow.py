@@ -2,20 +2,21 @@
 
 import numpy as np
 import pytest
-from support import floats
+from support import executables, floats
 
-from pjrtctx import CompileError, ExecutionError
+import pjrtctx
+from pjrtctx import ExecutionError
 
 X = floats(5, 4)
 
 
-def test_a_condition_on_data_compiles_once(agrees, written):
+def test_a_condition_that_is_an_input_chooses_a_program(agrees, written):
     path = written("""g (float[5, 4] x, bool c) => (float[5, 4] y) {
         y = If(c) <then_branch = a () => (float[5, 4] p) { p = Neg(x) },
                    else_branch = b () => (float[5, 4] q) { q = Exp(x) }>
     }""")
     model = agrees(path, *({"x": X, "c": np.array(c)} for c in (True, False)))
-    assert len(model._specializations._ready) == 1
+    assert len(executables(model)) == 2  # one for each branch
 
 
 def test_branches_of_different_shapes(agrees, written):
@@ -38,7 +39,7 @@ def test_a_loop_that_data_ends_and_that_checks_its_indices(agrees, written):
     }"""
     path, x = written(text, most=30, yes=True, zero=np.float32(0)), abs(floats(20))
     model = agrees(path, *({"x": x, "limit": np.array(n, "f")} for n in (0, 3, 7)))
-    assert len(model._specializations._ready) == 1
+    assert len(executables(model)) == 1
     with pytest.raises(ExecutionError, match="index is out of range"):
         model.run(x, 1e9)
 
@@ -78,8 +79,6 @@ AFTERWARDS = [
     "y = Slice(rows, zero, two, zero)",
     "y = Concat<axis = 0>(rows, x, rows)",
     "y = ReduceSum(rows, zero)",
-    "t = Transpose(x)  y = MatMul(rows, t)",
-    "c = Compress<axis = 0>(x, mask)  y = Mul(c, rows)",
     "s = Shape(rows)  y = Cast<to = 1>(s)",
     "s = Shape<end = 1>(rows)  t = Concat<axis = 0>(s, two)  y = ConstantOfShape(t)",
 ]
@@ -92,7 +91,7 @@ def test_a_size_that_depends_on_data_is_carried_to_the_end(agrees, written, afte
         f"g (float[5, 4] x, float limit) => (float[] y) {{ {CHOSEN} {afterwards} }}", **NUMBERS
     )
     model = agrees(path, *({"x": X, "limit": np.array(n, "f")} for n in (-9, 0.5, 9)))
-    assert len(model._specializations._ready) == 1
+    assert len(executables(model)) == 1
 
 
 @pytest.mark.parametrize(
@@ -100,13 +99,27 @@ def test_a_size_that_depends_on_data_is_carried_to_the_end(agrees, written, afte
     [
         "y = Softmax<axis = 0>(rows)",
         "y = ReduceMean(rows, zero)",
-        "y = Add(rows, x)",
+        "t = Transpose(x)  y = MatMul(rows, t)",
+        "c = Compress<axis = 0>(x, mask)  y = Mul(c, rows)",
         "t = Transpose(rows)  y = Reshape(t, last)",
+        "t = Reshape(rows, last)  y = Unique(t)",
     ],
 )
-def test_mixing_such_rows_is_refused(cpu, written, afterwards):
+def test_such_rows_can_be_mixed(agrees, written, afterwards):
     path = written(
         f"g (float[5, 4] x, float limit) => (float[] y) {{ {CHOSEN} {afterwards} }}", **NUMBERS
     )
-    with pytest.raises(CompileError, match=r"node 'y'.*extract_model"):
-        cpu.load(path)
+    agrees(path, *({"x": X, "limit": np.array(n, "f")} for n in (-9, 0.5, 1.2, 9)))
+
+
+def test_a_computed_size_cuts_the_graph_and_becomes_a_range(agrees, written):
+    text = """g (float[100] x) => (float[n] y) {
+        total = ReduceSum<keepdims = 0>(x)
+        y = Range(zero, total, one)
+    }"""
+    path = written(text, zero=np.float32(0), one=np.float32(1))
+    model = agrees(path, *({"x": (np.arange(100) < n).astype("f")} for n in (40, 60, 8, 1, 33)))
+    assert len(executables(model)) == 3
+    first, second = pjrtctx.inspect(pjrtctx.Context().platform("cpu"), path)["plan"]
+    assert (first["kind"], first["reason"]) == ("stage", "")
+    assert second["reason"] == "'total' decides a shape in the Range node 'y'"

@@ -35,6 +35,7 @@ ANSWERED = [
     (13, "m = MatMul(x, w)  d = Div(m, k)  y = Round(d)", np.arange(256, dtype=F).reshape(4, 64) * 20.5, {"w": np.eye(64, dtype=F), "k": F(41)}),
     (13, "y = QuantizeLinear(x, s)", (np.arange(200, dtype=F) + 0.5) * 41, {"s": F(41)}),
     (13, "v, y = TopK<largest = 0>(x, k)", F([0, -0.0, np.nan, 0, 1]), {"k": I64([4])}),
+    (11, "y = AveragePool<kernel_shape = [4], strides = [3], count_include_pad = 1>(x)", floats(1, 2, 3), {}),
     (13, "y = MaxPool<kernel_shape = [4], strides = [3]>(x)", floats(1, 2, 3), {}),
     (13, "y = Resize<nearest_mode = \"round_prefer_ceil\">(x, , , s)", np.arange(14, dtype=F), {"s": I64([19])}),
     (13, "a, y = GRU<hidden_size = 4>(x, w, r, , n, h)", floats(3, 2, 2), {"w": CELL["w"], "r": floats(1, 12, 4), "n": I32([0, 2]), "h": floats(1, 2, 4)}),

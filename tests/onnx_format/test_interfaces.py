@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from oracles import onnxruntime
-from support import floats, linux_only, python
+from support import executables, floats, linux_only, python
 
 import pjrtctx
 import pjrtctx.onnx as ort
@@ -96,7 +96,7 @@ def test_only_an_input_that_decides_a_shape_is_specialised(cpu, written):
         np.testing.assert_array_equal(
             model.run(x, np.array(shape), -at), (x + x[-at]).reshape(shape)
         )
-    assert len(model._specializations._ready) == 2
+    assert len(executables(model)) == 2
     with pytest.raises(ExecutionError, match="Gather node 'picked': an index is out of range"):
         model.run(x, np.array([2, 3]), 6)
     with pytest.raises(ArgumentError, match="the value of 'shape' decides a shape"):
@@ -104,18 +104,14 @@ def test_only_an_input_that_decides_a_shape_is_specialised(cpu, written):
 
 
 @linux_only
-def test_a_warm_start_imports_neither_jax_nor_onnx_and_a_cold_one_starts_no_back_end(linear):
+def test_neither_jax_nor_onnx_enters_the_users_process(linear):
     code = """
         import sys, numpy as np, pjrtctx
         pjrtctx.Context().platform("cpu").load(sys.argv[1]).run(np.ones((5, 64), "f"))
         print(sorted({"jax", "jaxlib", "onnx"} & sys.modules.keys()))
-        if "jax" in sys.modules:
-            import jax
-            assert not jax._src.xla_bridge.backends_are_initialized()
-            assert not jax.config.jax_enable_x64
     """
     cold, warm = (python(code, linear, PJRTCTX_CACHE_DIR=linear.parent / "c") for _ in range(2))
-    assert (cold.stdout, cold.stderr, warm.stdout) == ("['jax', 'jaxlib', 'onnx']\n", "", "[]\n")
+    assert (cold.stdout, cold.stderr, warm.stdout) == ("[]\n", "", "[]\n")
 
 
 @pytest.mark.parametrize("from_bytes", [False, True])

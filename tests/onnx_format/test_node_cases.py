@@ -16,9 +16,10 @@ with warnings.catch_warnings(), np.errstate(all="ignore"):
 
 # The reasons for which a case may be refused.
 REASONS = re.compile(
-    "must be tensors|PJRT has no arrays|random numbers|processes text|decodes an image|"
-    "classical machine-learning|for training|DequantizePacked is not supported|disagree on"
+    "PJRT has no arrays|training.* is not supported|Packed is not supported|disagree on"
 )
+# Their saved results are one draw. test_random.py checks the distributions.
+RANDOM = re.compile("test_bernoulli|test_training_dropout(?!_zero)|test_random")
 
 
 def as_array(value):
@@ -33,27 +34,51 @@ def tolerances(case, wanted):
     return {"rtol": rtol, "atol": atol}
 
 
-def run_case(platform, path, case):
-    path.write_bytes(case.model.SerializeToString())
-    model = platform.load(path)
-    for inputs, expected in case.data_sets:
-        results = model.run(*map(as_array, inputs))
-        results = results if isinstance(results, tuple) else [results]
-        for actual, wanted in zip(results, map(as_array, expected), strict=True):
-            assert (actual.shape, actual.dtype) == (np.shape(wanted), wanted.dtype)
-            if wanted.dtype.kind in "biu":
-                np.testing.assert_array_equal(actual, wanted)
-                continue
-            wide = [each.astype(np.float64) for each in (actual, wanted)]
-            np.testing.assert_allclose(*wide, **tolerances(case, wanted))
+def compare(case, actual, wanted):
+    if isinstance(wanted, list) or wanted is None:
+        assert type(actual) is type(wanted)
+        for pair in zip(actual or (), wanted or (), strict=True):
+            compare(case, *pair)
+        return
+    wanted = np.asarray(as_array(wanted))
+    wanted = wanted.astype(object) if wanted.dtype.kind == "U" else wanted
+    assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+    if RANDOM.match(case.name):
+        return
+    if wanted.dtype.kind in "biuO":
+        np.testing.assert_array_equal(actual, wanted)
+    else:
+        wide = [each.astype(np.float64) for each in (actual, wanted)]
+        np.testing.assert_allclose(*wide, **tolerances(case, wanted))
 
 
-@pytest.mark.sampled(17)
+def with_ranges(model, room):
+    """Names the sizes of the first input wherever they occur, and returns bounds for them."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    shapes = [each.type.tensor_type.shape.dim for each in model.graph.input]
+    varying = {size.dim_value for shape in shapes[:1] for size in shape} - {0}
+    bounds = {f"n{size}": [size + room] for size in varying}
+    for size in (size for shape in shapes for size in shape if size.dim_value in varying):
+        size.dim_param = f"n{size.dim_value}"
+    return model, bounds
+
+
+@pytest.mark.sampled(29)
 @pytest.mark.parametrize("name", CASES)
-def test_a_node_case(accelerator_or_cpu, tmp_path, name):
+@pytest.mark.parametrize("sizes", ["exact", "ranged"])
+def test_a_node_case(accelerator_or_cpu, tmp_path, name, sizes):
+    case, path = CASES[name], tmp_path / "model.onnx"
+    graph, bounds = with_ranges(case.model, 3) if sizes == "ranged" else (case.model, None)
+    path.write_bytes(graph.SerializeToString())
     try:
-        run_case(accelerator_or_cpu, tmp_path / "model.onnx", CASES[name])
+        model = accelerator_or_cpu.load(path, buckets=bounds)
+        every = [model.run(*map(as_array, inputs)) for inputs, _ in case.data_sets]
     except (LoadError, CompileError) as error:
         assert re.search("node|input or output", str(error))
         assert REASONS.search(str(error))
         pytest.xfail(str(error))
+    for results, (_, expected) in zip(every, case.data_sets, strict=True):
+        for pair in zip(
+            results if isinstance(results, tuple) else [results], expected, strict=True
+        ):
+            compare(case, *pair)

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ADD, floats, linux_only, python, write_tree
+from support import ADD, before_each_compile, floats, linux_only, python, write_tree
 
 from pjrtctx import CompileOptions, Context, CreateOptions, export
-from pjrtctx._compiler import pipeline
 from pjrtctx._runtime import cache
 
 A, B = floats(2, 4)
@@ -23,8 +22,8 @@ def folder(tmp_path):
 @pytest.fixture
 def compiles(folder, monkeypatch):
     """Runs a sum in a new context, and says whether it had to be compiled."""
-    prepared, run = [], pipeline.run
-    monkeypatch.setattr(pipeline, "run", lambda *args: prepared.append(1) or run(*args))
+    prepared = []
+    before_each_compile(monkeypatch, lambda spec: prepared.append(1))
 
     def compiles(program=ADD, plugins=None, threads=2, **keywords):
         prepared.clear()
@@ -182,7 +181,7 @@ def test_a_warm_start_imports_no_jaxlib_and_callbacks_work(folder, tmp_path):
         print(model.run(np.float32([[3, 4]])), sorted({"jax", "jaxlib"} & sys.modules.keys()))
     """
     cold, warm = (python(code, folder, tmp_path / "m") for _ in range(2))
-    assert cold.stdout.strip() == "[[-2. -3.]] ['jaxlib']"
+    assert cold.stdout.strip() == "[[-2. -3.]] []"
     assert (warm.stdout.strip(), warm.stderr) == ("[[-2. -3.]] []", "")
 
 

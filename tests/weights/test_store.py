@@ -65,7 +65,7 @@ def test_the_users_buffers_are_never_copied(cpu, files):
     buffers = cpu.load_weights(files[1])
     model = cpu.load(files[0], weights=buffers)
     for n in (1, 30):
-        held = {entry.buffer for _, entry in model._sized({"n": n})._weights}
+        held = {entry.buffer for _, entry in model._sized({"n": n})[0].executable._weights}
         assert set(map(id, held)) == set(map(id, buffers.values()))
 
 

@@ -5,24 +5,23 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from pjrtctx._process import jax_internals
 from pjrtctx._process.environment import LOG_LEVEL, default_variables
 from pjrtctx._types.errors import CompileError, Error
 
 # jaxlib takes its log level from whoever imports it first. This is the one that jax would set.
-with default_variables({LOG_LEVEL: "1"}):
-    # `_sdy` imports this module, which would copy its names before they exist and so break JAX.
+with default_variables({LOG_LEVEL: "1"}), jax_internals.required():
+    # Its C++ half imports this module, which would copy its names before they exist and break JAX.
     import jaxlib.mlir.dialects.sdy  # noqa: F401
-    from jaxlib import _jax
     from jaxlib.mlir import ir
-    from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo
     from jaxlib.mlir.passmanager import PassManager
 
 __all__ = ["ir", "sdy", "stablehlo", "xla"]
 
 # The C++ halves of the dialects. Their Python halves take longer to import than most compiles.
-stablehlo = _stablehlo
-sdy = _sdy
-xla = _jax.mlir
+stablehlo = jax_internals.stablehlo
+sdy = jax_internals.sdy
+xla = jax_internals.xla_passes
 is_token = stablehlo.TokenType.isinstance
 
 Module = Any
@@ -44,11 +43,11 @@ def new_context() -> Iterator[None]:
     context.enable_multithreading(False)
     # The bindings abort if they capture a diagnostic with a name that is not UTF-8.
     context.emit_error_diagnostics = True
-    _jax_mlir_ext.register_dialects(registry)
+    jax_internals.dialects.register_dialects(registry)
     context.append_dialect_registry(registry)
-    for dialect in (stablehlo, _chlo, _sdy):
+    for dialect in (stablehlo, jax_internals.chlo, sdy):
         dialect.register_dialect(context)
-    _mlirHlo.register_mhlo_dialect(context)
+    jax_internals.mhlo.register_mhlo_dialect(context)
     context.get_dialect_descriptor("func")
     complaints: list[str] = []
 

@@ -1,6 +1,7 @@
 """Pairs each donated input with an output that can take over its memory."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.function import edit
@@ -10,11 +11,16 @@ from pjrtctx._compiler.legalize import entry
 _ALIAS, _DONOR = "tf.aliasing_output", "jax.buffer_donor"
 
 
-def mark(module: Module, donate: Collection[int], never: Collection[int]) -> tuple[int, ...]:
+def mark(
+    module: Module,
+    donate: Collection[int],
+    never: Collection[int],
+    pairs: Sequence[Any] = (),
+) -> tuple[int, ...]:
     """Returns the positions that `donate` or the program's own attributes give up."""
     with edit(mlir.functions(module)["main"]) as main:
         # The pairs are made afresh, because XLA aborts on one that does not fit.
-        wishes = dict.fromkeys(donate)
+        wishes = dict.fromkeys(donate) | dict(pairs)
         for position, attributes in enumerate(main.input_attributes):
             alias, donor = attributes.pop(_ALIAS, None), attributes.pop(_DONOR, None)
             if (alias is not None or getattr(donor, "value", False)) and position not in never:

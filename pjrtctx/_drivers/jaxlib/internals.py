@@ -5,14 +5,15 @@ import threading
 from functools import lru_cache
 from typing import Any
 
+from pjrtctx._process import jax_internals
 from pjrtctx._process.environment import LOG_LEVEL, default_variables
 from pjrtctx._types.dtypes import Array
 
-with default_variables({LOG_LEVEL: "2"}):  # errors only; jax would set it for good
+# The plugin logs errors only. Importing jax would set that level for good.
+with default_variables({LOG_LEVEL: "2"}), jax_internals.required():
     import jax  # jaxlib's arrays are unusable without it
     from jax._src import sharding_impls
     from jaxlib import _jax, xla_client
-    from jaxlib.mlir._mlir_libs import _stablehlo
 
 RawClient = Any
 RawDevice = Any
@@ -26,7 +27,7 @@ _array_type = lru_cache(maxsize=256)(jax.core.ShapedArray)
 
 
 def versions() -> dict[str, str | tuple[int, ...]]:
-    stablehlo = tuple(map(int, _stablehlo.get_current_version().split(".")))
+    stablehlo = tuple(map(int, jax_internals.stablehlo.get_current_version().split(".")))
     return {"jaxlib_version": jax.lib.__version__, "stablehlo_current_version": stablehlo}
 
 

@@ -18,8 +18,9 @@ FORMAT = "ONNX"
 
 
 def recognizes(path: Path, head: bytes) -> bool:
-    """There is no magic number, but the IR version comes first, and then another known field."""
-    return bool(re.match(rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", head))
+    """There is no magic number, but the IR version mostly comes first, then a known field."""
+    is_usual = re.match(rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", head)
+    return bool(is_usual or (path.suffix == ".onnx" and re.match(rb"[\x12\x3a\x42]", head)))
 
 
 def read(path: Path, request: Request) -> ModelFile:
@@ -28,7 +29,7 @@ def read(path: Path, request: Request) -> ModelFile:
 
 def interpret(graph: bytes, tensors: Sequence[Tensor], request: Request) -> ModelFile:
     """Returns the ModelFile for a skeleton and the tensors that were taken out of it."""
-    source = OnnxSource(graph, tuple((each.shape, each.dtype) for each in tensors), request.cache)
+    source = OnnxSource(graph, len(tensors), request.cache)
     found = source.description
     inputs, outputs = (tuple(map(_leaf, s, range(len(s)))) for s in (found.inputs, found.outputs))
     file = ModelFile(
@@ -70,7 +71,6 @@ def _override(
     tensors = [given.get(name, old) for name, old in zip(found.tensor_names, tensors, strict=True)]
     graph = source.skeleton
     if small := given.keys() - found.tensor_names:
-        from pjrtctx._formats.onnx import description
-
-        graph = description.with_initializers(graph, {name: given[name].read() for name in small})
+        values = {name: given[name].read().tobytes().hex() for name in small}
+        graph = source.ask("description:with_initializers", values)
     return interpret(graph, tensors, request)

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from pjrtctx._formats.onnx import functions, operators
+from pjrtctx._formats.onnx import functions, kinds, operators, passes
 from pjrtctx._formats.onnx.element_types import DTYPES, FLOAT32
-from pjrtctx._formats.onnx.graphs import in_order, label, opsets_of, subgraphs, tensor_index
+from pjrtctx._formats.onnx.graphs import OWN, in_order, label, opsets_of, subgraphs, tensor_index
 from pjrtctx._formats.onnx.skeleton import MAX_NESTING
-from pjrtctx._formats.onnx.source import Description
-from pjrtctx._types.dtypes import Array
+from pjrtctx._formats.onnx.source import About, Declared, Description
 from pjrtctx._types.errors import LoadError
 from pjrtctx._types.spec import ANY_RANK, TensorSpec
 
@@ -31,20 +31,22 @@ def parse(skeleton: bytes) -> Any:
     return model
 
 
-def describe(skeleton: bytes, tensor_count: int) -> Description:
+def describe(skeleton: bytes, tensor_count: int) -> list[Description]:
     model = parse(skeleton)
     try:
-        return _describe(model, tensor_count)
+        return [_describe(model, tensor_count)]
     except (UnicodeError, TypeError) as error:  # protobuf gives bytes for text that is not UTF-8
         raise LoadError(f"it is a damaged ONNX file: {error}") from None
 
 
-def with_initializers(skeleton: bytes, arrays: Mapping[str, Array]) -> bytes:
+def with_initializers(skeleton: bytes, values: Mapping[str, str]) -> list[bytes]:
+    """Replaces small initializers by arrays of the same type, which are given in hexadecimal."""
     model = parse(skeleton)
     for tensor in model.graph.initializer:
-        if tensor.name in arrays:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(arrays[tensor.name], tensor.name))
-    return bytes(model.SerializeToString())
+        if tensor.name in values:
+            array = np.frombuffer(bytes.fromhex(values[tensor.name]), DTYPES[tensor.data_type])
+            tensor.CopyFrom(onnx.numpy_helper.from_array(array.reshape(tensor.dims), tensor.name))
+    return [model.SerializeToString()]
 
 
 def _describe(model: Any, tensor_count: int) -> Description:
@@ -72,8 +74,18 @@ def _describe(model: Any, tensor_count: int) -> Description:
         raise LoadError("it is damaged: a tensor's data is missing")
     version = opsets_of(model).get("")
     return Description(
-        inputs=tuple(map(_spec, inputs)),
-        outputs=tuple(map(_spec, _typed_outputs(model))),
+        inputs=tuple(map(spec_of, inputs)),
+        outputs=tuple(map(spec_of, outputs := _typed_outputs(model))),
+        declared={each.name: _declared(each) for each in (*outputs, *graph.input)},
+        metadata={each.key: each.value for each in model.metadata_props},
+        about=About(
+            model.producer_name,
+            graph.name,
+            model.domain,
+            model.doc_string,
+            graph.doc_string,
+            model.model_version,
+        ),
         initializers=tuple(
             TensorSpec(name, tuple(each.dims), DTYPES[each.data_type])
             for name, each in (tensors | stored).items()
@@ -137,25 +149,56 @@ def _objection(node: Any, opsets: Mapping[str, int], local: Mapping[Any, Any]) -
     domain, name, _ = key = functions.key_of(node)
     if key in local:
         return None
+    if domain == "com.microsoft.nchwc":
+        return (
+            "it was saved by ONNX Runtime's optimiser for one kind of processor, with "
+            "com.microsoft.nchwc operators. Use the original file that it was made from"
+        )
     if domain not in opsets:
         return f"the model does not import the domain {domain!r}"
     if opsets[domain] > operators.NEWEST_OPSET:
         return f"pjrtctx knows opsets up to {operators.NEWEST_OPSET}, not {opsets[domain]}"
-    if operator := operators.TABLE.get((domain, name)):
-        return operator.objection(node)
-    if name not in operators.REFUSED and functions.is_standard_function(node, opsets[domain]):
-        return None
-    reason = operators.REFUSED.get(name) or operators.REFUSED.get(domain)
-    return f"{domain}{'.' * bool(domain)}{name} {reason or 'is not supported'}"
+    if domain != OWN:
+        if name in kinds.HOST_ONLY or passes.is_random(node):
+            return None
+        if operator := operators.TABLE.get((domain, name)):
+            return operator.objection(node)
+        if functions.is_standard_function(node, opsets[domain]):
+            return None
+    return f"{domain}{'.' * bool(domain)}{name} is not supported"
 
 
 def _type_objection(type: Any) -> str | None:
-    if (kind := type.WhichOneof("value")) not in ("tensor_type", None):
-        return f"inputs and outputs must be tensors, not of {kind.replace('_', ' ')}"
-    if (number := type.tensor_type.elem_type) and number not in DTYPES:
-        name = {n: name for name, n in onnx.TensorProto.DataType.items()}.get(number, number)
-        return f"PJRT has no arrays of {name}"
+    if type.HasField("sparse_tensor_type"):
+        return "inputs and outputs cannot be sparse tensors"
+    number = type.tensor_type.elem_type
+    if number and number not in DTYPES and not kinds.kind_of(type):
+        return f"PJRT has no arrays of {_element_name(number).upper()}"
     return None
+
+
+def _element_name(number: int) -> str:
+    names = {n: name for name, n in onnx.TensorProto.DataType.items()}
+    return str(names.get(number, number)).lower()
+
+
+def _declared(value: Any) -> Declared:
+    def named(type: Any) -> str:
+        match type.WhichOneof("value"):
+            case "sequence_type":
+                return f"seq({named(type.sequence_type.elem_type)})"
+            case "optional_type":
+                return f"optional({named(type.optional_type.elem_type)})"
+            case "map_type":
+                key, item = type.map_type.key_type, type.map_type.value_type
+                return f"map({_element_name(key)},{named(item)})"
+        return f"tensor({_element_name(type.tensor_type.elem_type or 1)})"
+
+    shape = (
+        size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param
+        for size in value.type.tensor_type.shape.dim
+    )
+    return Declared(named(value.type), tuple(shape))
 
 
 def _listed(problems: Mapping[str, list[str]]) -> str | None:
@@ -167,7 +210,8 @@ def _listed(problems: Mapping[str, list[str]]) -> str | None:
 
 
 def _typed_outputs(model: Any) -> list[Any]:
-    if not all(each.type.tensor_type.HasField("shape") for each in model.graph.output):
+    tensors = (each.type for each in model.graph.output if not kinds.kind_of(each.type))
+    if not all(each.tensor_type.HasField("shape") for each in tensors):
         with suppress(
             onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError
         ):
@@ -175,7 +219,7 @@ def _typed_outputs(model: Any) -> list[Any]:
     return list(model.graph.output)
 
 
-def _spec(value: Any) -> TensorSpec:
+def spec_of(value: Any) -> TensorSpec:
     """A size without a usable name gets one of its own, such as `x_0` for axis 0 of `x`."""
     tensor = value.type.tensor_type
     shape = tuple(
@@ -186,5 +230,5 @@ def _spec(value: Any) -> TensorSpec:
         else f"{value.name}_{axis}"
         for axis, size in enumerate(tensor.shape.dim)
     )
-    dtype = DTYPES.get(tensor.elem_type, FLOAT32)
+    dtype = np.dtype(object) if kinds.kind_of(value.type) else DTYPES.get(tensor.elem_type, FLOAT32)
     return TensorSpec(value.name, shape if tensor.HasField("shape") else ANY_RANK, dtype)

@@ -56,4 +56,5 @@ def _type_of(value: Any) -> Any:
     if isinstance(value, list):
         return onnx.helper.make_sequence_type_proto(_type_of(next(iter(value), None)))
     element = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-    return onnx.helper.make_tensor_type_proto(element, value.shape)
+    shape = [size if isinstance(size, int) else None for size in value.shape]
+    return onnx.helper.make_tensor_type_proto(element, shape)

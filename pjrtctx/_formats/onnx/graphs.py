@@ -4,7 +4,11 @@ import graphlib
 from collections.abc import Iterator
 from typing import Any
 
+import onnx
+
 from pjrtctx._types.errors import LoadError
+
+OWN = "pjrtctx"  # the domain of the operators that our passes write
 
 
 def label(node: Any) -> str:
@@ -17,7 +21,27 @@ def domain_of(message: Any) -> str:
 
 
 def opsets_of(owner: Any) -> dict[str, int]:
-    return {domain_of(each): each.version for each in owner.opset_import}
+    versions = {domain_of(each): each.version for each in owner.opset_import}
+    return {OWN: versions.get("", 1), "com.microsoft": 1, **versions}
+
+
+def attributes_of(node: Any) -> dict[str, Any]:
+    return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+
+
+def makes(node: Any) -> list[str]:
+    return [name for name in node.output if name]
+
+
+def tensors_in(owner: Any) -> Iterator[Any]:
+    """Yields every tensor of a model, a function or a graph."""
+    for part in [owner.graph, *owner.functions] if hasattr(owner, "graph") else [owner]:
+        yield from getattr(part, "initializer", ())
+        for attribute in (each for node in part.node for each in node.attribute):
+            if attribute.HasField("t"):
+                yield attribute.t
+            elif attribute.HasField("g"):
+                yield from tensors_in(attribute.g)
 
 
 def subgraphs(node: Any) -> list[Any]:
@@ -35,7 +59,7 @@ def in_order(graph: Any) -> list[Any]:
     nodes = list(graph.node)
     makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     needs = {
-        index: {makers[name] for name in _reads(node) if name in makers}
+        index: {makers[name] for name in reads(node) if name in makers}
         for index, node in enumerate(nodes)
     }
     if all(max(earlier, default=-1) < index for index, earlier in needs.items()):
@@ -46,29 +70,12 @@ def in_order(graph: Any) -> list[Any]:
         raise LoadError(f"its graph has a cycle through {label(nodes[error.args[1][0]])}") from None
 
 
-def _reads(node: Any) -> Iterator[str]:
-    yield from node.input
+def reads(node: Any) -> list[str]:
+    """Returns a node's inputs, and the values that its subgraphs take from around them."""
+    names = [name for name in node.input if name]
     for graph in subgraphs(node):
         own = {each.name for each in (*graph.input, *graph.initializer)}
         own.update(name for inner in graph.node for name in inner.output)
-        read = [name for inner in graph.node for name in _reads(inner)]
-        yield from {*read, *(each.name for each in graph.output)} - own
-
-
-def fuse_log_sum_exp(nodes: list[Any]) -> list[Any]:
-    """Computes Log(ReduceSum(Exp(x))) in one step, since the sum would round small terms away."""
-    makers = {node.output[0]: node for node in nodes if node.output and not domain_of(node)}
-
-    def maker(node: Any, kind: str) -> Any:
-        found = makers.get(node.input[0]) if node and node.input else None
-        return found if found and found.op_type == kind else None
-
-    def fused(node: Any) -> Any:
-        is_log = node.op_type == "Log" and not domain_of(node)
-        if not (exponential := maker(total := maker(node if is_log else None, "ReduceSum"), "Exp")):
-            return node
-        inputs = [*exponential.input, *total.input[1:]]
-        fields = {"name": node.name, "output": node.output, "attribute": total.attribute}
-        return type(node)(op_type="ReduceLogSumExp", input=inputs, **fields)
-
-    return list(map(fused, nodes))
+        read = [name for inner in graph.node for name in reads(inner)]
+        names += sorted({*read, *(each.name for each in graph.output)} - own)
+    return names

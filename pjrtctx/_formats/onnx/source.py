@@ -1,22 +1,46 @@
-"""`OnnxSource`: a graph that is translated to StableHLO at the shapes of each call."""
+"""`OnnxSource`: a graph, and what a helper process has worked out about it."""
 
+import base64
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from pjrtctx._compiler.spec import CompileSpec, Lowered, Survey
-from pjrtctx._process import records
+from pjrtctx._compiler.spec import Survey
+from pjrtctx._formats.onnx.request import Choices
+from pjrtctx._formats.onnx.steps import Outline
+from pjrtctx._process import helper, records
 from pjrtctx._runtime.cache import Cache, digest
-from pjrtctx._types.dtypes import DType
-from pjrtctx._types.spec import TensorSpec
+from pjrtctx._runtime.source import Recipe
+from pjrtctx._types.spec import Shape, TensorSpec
+
+T = TypeVar("T")
+
+
+class Declared(NamedTuple):
+    """An input's or an output's type in ONNX's own words. A size without a name is ""."""
+
+    type: str
+    shape: Shape
+
+
+class About(NamedTuple):
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
 
 
 class Description(NamedTuple):
     """What loading needs to know of a graph."""
 
-    inputs: tuple[TensorSpec, ...]
+    inputs: tuple[TensorSpec, ...]  # whose dtype is `object` for text, a sequence or a map
     outputs: tuple[TensorSpec, ...]
+    declared: Mapping[str, Declared]  # also for the inputs that have an initializer
+    metadata: Mapping[str, str]
+    about: About
     initializers: tuple[TensorSpec, ...]  # and the Constant nodes that were taken out as tensors
     tensor_names: tuple[str, ...]
     operations: Mapping[str, int]
@@ -26,10 +50,10 @@ class Description(NamedTuple):
 
 @dataclass(frozen=True)
 class OnnxSource:
-    """The program takes the graph's inputs, and then the tensors that the skeleton lacks."""
+    """A skeleton, which lacks its large tensors, or a part of one."""
 
     skeleton: bytes
-    tensors: tuple[tuple[tuple[int, ...], DType], ...]
+    tensor_count: int
     cache: Cache
 
     @cached_property
@@ -38,21 +62,40 @@ class OnnxSource:
 
     @cached_property
     def description(self) -> Description:
-        def work_out() -> bytes:
-            from pjrtctx._formats.onnx import description
+        return self._remembered(Description, "description:describe", self.tensor_count)
 
-            return records.encode(description.describe(self.skeleton, len(self.tensors))).encode()
+    def outline(self, way: int) -> Outline:
+        return self._remembered(Outline, "planner:outline", way)
 
-        key = Cache.key("description", {"program": self.digest})
-        return records.decode(Description, self.cache.remember(key, work_out))
-
-    def lower(self, spec: CompileSpec) -> Lowered:
-        from pjrtctx._formats.onnx import lowering
-
-        return lowering.lower(self, spec)
+    def part(self, graph: str) -> "OnnxSource":
+        """Returns the source of one of a step's graphs."""
+        return OnnxSource(base64.b64decode(graph), self.tensor_count, self.cache)
 
     def survey(self) -> Survey:
         return Survey(None, self.description.operations, {}, ())
 
     def portable(self) -> bytes:
         return self.skeleton
+
+    def ask(self, function: str, *arguments: Any) -> bytes:
+        return helper.call(f"{__package__}.{function}", self.skeleton, *arguments)[0]
+
+    def _remembered(self, kind: type[T], function: str, number: int) -> T:
+        key = Cache.key(kind.__name__.lower(), {"program": self.digest, "number": str(number)})
+        return records.decode(kind, self.cache.remember(key, lambda: self.ask(function, number)))
+
+
+@dataclass(frozen=True)
+class StageSource:
+    """A stage's graph, together with the sizes to compile it for."""
+
+    graph: OnnxSource
+    choices: Choices
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.graph.digest.encode(), records.encode(self.choices).encode()).hex()
+
+    def recipe(self) -> Recipe:
+        front_end = f"{__package__}.lowering:lower"
+        return Recipe(front_end, self.graph.skeleton, records.encode(self.choices))

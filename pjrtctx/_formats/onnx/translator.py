@@ -7,15 +7,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import onnx
 
-from pjrtctx._formats.onnx import bounded, functions, operators, precision
+from pjrtctx._compiler.spec import CompileSpec
+from pjrtctx._formats.onnx import functions, operators, precision
 from pjrtctx._formats.onnx.element_types import DTYPES
-from pjrtctx._formats.onnx.graphs import fuse_log_sum_exp, in_order, label, opsets_of, tensor_index
+from pjrtctx._formats.onnx.graphs import in_order, label, opsets_of, tensor_index
 from pjrtctx._formats.onnx.operators.table import Operator
-from pjrtctx._formats.onnx.values import Bounded, Unknown, Value, has_counts, is_known, settled
+from pjrtctx._formats.onnx.ranges import jnp, sizes, symbolic
+from pjrtctx._formats.onnx.ranges.arrays import Ranged, padded, poisoned
+from pjrtctx._formats.onnx.ranges.ledger import Ledger, NeedsExact
+from pjrtctx._formats.onnx.ranges.sizes import Dim, Size
+from pjrtctx._formats.onnx.ranges.symbolic import Symbolic
+from pjrtctx._formats.onnx.values import Unknown, Value, is_known
 from pjrtctx._types.errors import CompileError, Error
 
 MAX_FOLDED = 2**16  # elements; anything larger is computed by the program, and not stored in it
@@ -36,32 +41,40 @@ class Translator:
     Attributes:
         checks: The message for each check that the program makes as it runs.
         status: The lowest index of a check that has failed, or `PASSED`.
+        work: The number of elements that the nodes produce.
     """
 
-    def __init__(self, model: Any, tensors: Sequence[Value], is_eager: bool, platform: str) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tensors: Mapping[int, Value],
+        ledger: Ledger,
+        platform: str,
+        is_eager: bool,
+        poisons: bool,
+        spec: CompileSpec,
+    ) -> None:
         """With `is_eager`, JAX computes what NumPy cannot from known values, which is slow."""
         self._model, self._tensors, self._is_eager = model, tensors, is_eager
-        self._functions = functions.local_functions(model)
-        self._origins: dict[int, tuple[Value, int]] = {}
-        self._read = 0  # the origins of all that the current node has read
+        self._functions, self._poisons = functions.local_functions(model), poisons
+        self._lost: set[int] = set()  # the sizes that have gone into arithmetic with no rule
+        self.ledger = ledger
+        ledger.tells_kernels = spec.instruction_set is not None
         self.has_float64, self._on_cpu = platform != "tpu", platform == "cpu"
         self.checks: list[str] = []
         self.status: Value = PASSED
+        self.work: Dim = 0
 
-    def run(self, inputs: Mapping[str, Value]) -> list[Value]:
-        for position, value in enumerate((*inputs.values(), *self._tensors)):
-            self._origins[id(value)] = value, 1 << position
-        scope = Scope(ChainMap(dict(inputs)), opsets_of(self._model), {})
-        return [settled(each) for each in self._graph(self._model.graph, scope)]
-
-    def origins(self, value: Value) -> int:
-        """Returns a bit for each of the program's inputs that `value` depends on."""
-        if isinstance(value, list):
-            return _union(map(self.origins, value))
-        value = precision.held(value)
-        if is_known(value) and not has_counts(value):
-            return 0
-        return self._origins.get(id(value), (None, self._read))[1]
+    def run(self, inputs: Sequence[Value]) -> list[Value]:
+        graph = self._model.graph
+        named = dict(zip((each.name for each in graph.input), inputs, strict=True))
+        try:
+            results = self._graph(graph, Scope(ChainMap(named), opsets_of(self._model), {}))
+        except Unknown as unknown:
+            if not self._lost:
+                raise
+            raise NeedsExact(self._lost, unknown.node) from None
+        return [symbolic.traced(each) for each in results]
 
     def _graph(self, graph: Any, scope: Scope) -> list[Value]:
         for tensor in getattr(graph, "initializer", ()):
@@ -69,36 +82,39 @@ class Translator:
                 scope.values[tensor.name] = self._tensor(tensor)
         for sparse in getattr(graph, "sparse_initializer", ()):
             scope.values[sparse.values.name] = self._sparse(sparse)
-        for node in fuse_log_sum_exp(in_order(graph)):
+        for node in in_order(graph):
             name = scope.caller or label(node)
+            inputs = [scope.values[each] if each else None for each in node.input]
             try:
-                self._node(node, scope, name)
-            except Unknown as unknown:
-                unknown.node = unknown.node or name
+                self._node(node, inputs, scope, name)
+            except (Unknown, NeedsExact) as need:
+                need.node = need.node or name
                 raise
             except Error:
                 raise
             except Exception as error:  # whatever NumPy or JAX has against the node's inputs
+                if varying := _sources(inputs):  # exact sizes give a result, or a clearer error
+                    raise NeedsExact(varying, name) from error
                 reason = str(error).partition("\n")[0][:500] or type(error).__name__
                 raise CompileError(f"cannot translate {name}: {reason}") from error
         types = (DTYPES.get(each.type.tensor_type.elem_type) for each in graph.output)
         results = (scope.values[each.name] for each in graph.output)
         return list(map(precision.narrowed, results, types))
 
-    def _node(self, node: Any, scope: Scope, name: str) -> None:
-        inputs = [scope.values[each] if each else None for each in node.input]
-        outer, self._read = self._read, self.origins(inputs)
-        try:
-            results = self._in_float32(node, inputs, scope, name)
-            if any(node.output[len(results) :]):
-                raise ValueError(f"only its first {len(results)} outputs are supported")
-            for output, result in zip(node.output, results, strict=False):
-                scope.values[output] = (
-                    np.asarray(result) if is_known(result) and result is not None else result
-                )
-                self._origins.setdefault(id(held := precision.held(result)), (held, self._read))
-        finally:
-            self._read |= outer
+    def _node(self, node: Any, inputs: list[Value], scope: Scope, name: str) -> None:
+        results = self._in_float32(node, inputs, scope, name)
+        if any(node.output[len(results) :]):
+            raise ValueError(f"only its first {len(results)} outputs are supported")
+        for output, result in zip(node.output, results, strict=False):
+            if is_known(result):
+                result = None if result is None else np.asarray(result)
+            elif isinstance(held := precision.held(result), Ranged | jax.Array):
+                self.work += padded(held).size if sizes.is_counted(held.size) else held.size
+                if self._poisons and isinstance(result, precision.Widened):
+                    result = replace(result, value=poisoned(held))
+                elif self._poisons:
+                    result = poisoned(result)
+            scope.values[output] = result
 
     def _in_float32(
         self, node: Any, inputs: list[Value], scope: Scope, name: str
@@ -158,8 +174,6 @@ class Translator:
         context: "Context",
     ) -> Sequence[Value]:
         def call(*inputs: Value) -> tuple[Value, ...]:
-            for position in operator.known:
-                context.known(inputs[position] if position < len(inputs) else None)
             arrays = [each for each in inputs if each is not None]
             is_small = all(is_known(each) and each.size <= MAX_FOLDED for each in arrays)
             if is_small and operator.folds:
@@ -180,9 +194,20 @@ class Translator:
                 results = operator(inputs, attributes, context, jnp)
             return jax.tree.map(np.asarray, results) if is_eager else results
 
-        if any(isinstance(each, Bounded) or has_counts(each) for each in inputs):
-            return bounded.apply(operator, call, inputs, attributes, context)
-        return call(*inputs)
+        for position in operator.known:
+            context.known(inputs[position] if position < len(inputs) else None)
+        if operator.is_structural or not any(isinstance(each, Symbolic) for each in inputs):
+            return call(*inputs)
+        if all(isinstance(each, Symbolic) or is_known(each) for each in inputs):
+            if operator.name in symbolic.MOVED:
+                if results := symbolic.moved(operator.name, inputs, call):
+                    return results
+            elif (result := symbolic.computed(operator.name, inputs, attributes)) is not None:
+                return [result]
+            self._lost |= _sources([x for at, x in enumerate(inputs) if at not in operator.known])
+        return call(
+            *(x if at in operator.known else symbolic.traced(x) for at, x in enumerate(inputs))
+        )
 
     def _attribute(self, attribute: Any, scope: Scope) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
@@ -240,10 +265,14 @@ class Context:
     declared_outputs: int
 
     def known(self, value: Value) -> Any:
-        """Returns `value` if it is known. Otherwise its inputs will have to be."""
-        if not is_known(value):
-            raise Unknown(self.translator.origins(value))
+        if not is_known(value) and not isinstance(value, Symbolic):
+            raise Unknown
         return value
+
+    def count(self, value: Value, bound: int) -> Dim:
+        """Returns the size of an axis that the program works out from its data."""
+        ledger = self.translator.ledger
+        return Size(ledger, {(ledger.count(value, bound),): 1}) if bound else 0
 
     def require(self, holds: Value, complaint: str) -> None:
         """Makes a run fail unless every element of `holds` is true."""
@@ -273,8 +302,12 @@ def _inside(scope: Scope, values: dict[str, Value]) -> Scope:
     return replace(scope, values=scope.values.new_child(values))
 
 
-def _union(origins: Any) -> int:
-    found = 0
-    for each in origins:
-        found |= each
+def _sources(values: Sequence[Value]) -> set[int]:
+    """Returns the varying sizes that these values have or hold."""
+    found: set[int] = set()
+    for value in map(precision.held, values):
+        if isinstance(value, list):
+            found |= _sources(value)
+        elif isinstance(value, Ranged | Symbolic):
+            found |= sizes.sources(value.shape if isinstance(value, Ranged) else value.items.flat)
     return found

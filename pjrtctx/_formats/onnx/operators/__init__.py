@@ -1,16 +1,21 @@
 """ONNX's operators, by family. An operator that ONNX defines as a function needs no entry."""
 
+from collections.abc import Sequence
+
 from pjrtctx._formats.onnx.operators import (  # noqa: F401 (importing them fills the table)
     arithmetic,
     attention,
     casts,
+    classical,
     control,
     data_dependent,
     fused,
     indexing,
+    legacy,
     linear,
     normalization,
     quantization,
+    random,
     recurrent,
     reductions,
     resize,
@@ -18,24 +23,25 @@ from pjrtctx._formats.onnx.operators import (  # noqa: F401 (importing them fill
     sequences,
     shapes,
     signal,
+    trees,
     windows,
 )
 from pjrtctx._formats.onnx.operators.table import TABLE
 
-__all__ = ["NEWEST_OPSET", "REFUSED", "TABLE"]
+__all__ = ["EXACT_SIZES", "NEWEST_OPSET", "TABLE", "known_inputs"]
 
 NEWEST_OPSET = 29
 
-_RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
-_TEXT = "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer"
+# These have no rule for a size that varies, so they are compiled for each size.
+EXACT_SIZES = ("Col2Im", "DeformConv", "Det", "MaxRoiPool", "MaxUnpool")
 
-# By the name of an operator or of a whole domain.
-REFUSED = {
-    **dict.fromkeys(
-        _RANDOM.split(), "draws random numbers, which must come in as an input instead"
-    ),
-    **dict.fromkeys(_TEXT.split(), "processes text, which XLA cannot"),
-    "ImageDecoder": "decodes an image file, which XLA cannot",
-    "ai.onnx.ml": "is a classical machine-learning operator, which pjrtctx does not have",
-    "ai.onnx.preview.training": "is an operator for training, which pjrtctx does not have",
+_KNOWN_IN_FUNCTIONS = {
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "LogCumSumExp", "Unpack"), (1,)),
 }
+
+
+def known_inputs(domain: str, name: str) -> Sequence[int]:
+    """Returns the positions of the inputs whose values decide an operator's shapes."""
+    found = TABLE.get((domain, name))
+    return found.known if found else _KNOWN_IN_FUNCTIONS.get(name, ())

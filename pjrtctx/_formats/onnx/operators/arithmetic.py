@@ -5,10 +5,8 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
-from jax import lax
 
 from pjrtctx._formats.onnx.operators.table import (
     MICROSOFT,
@@ -16,6 +14,7 @@ from pjrtctx._formats.onnx.operators.table import (
     elementwise,
     operator,
 )
+from pjrtctx._formats.onnx.ranges import jnp, lax
 from pjrtctx._formats.onnx.values import Value, is_known
 
 _LIKE_NUMPY = """

@@ -7,20 +7,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pjrtctx._formats.onnx.operators.indexing import look_up, take
 from pjrtctx._formats.onnx.operators.normalization import widened
 from pjrtctx._formats.onnx.operators.quantization import matmul_to_float
+from pjrtctx._formats.onnx.operators.shapes import append
 from pjrtctx._formats.onnx.operators.table import (
     MICROSOFT,
     Context,
     operator,
     refuse,
 )
+from pjrtctx._formats.onnx.ranges import jnp, sizes
+from pjrtctx._formats.onnx.ranges.arrays import padded, ranged
 from pjrtctx._formats.onnx.values import Known, Value
 
 
@@ -33,7 +33,7 @@ def _attend(q: Value, k: Value, v: Value, scale: float, adjust: Callable[[Value]
     batch, heads, length, size = q.shape
     grouped = widened(q).reshape(batch, k.shape[1], -1, size)
     scores = jnp.matmul(grouped, widened(k).mT) * (scale or size**-0.5)
-    shares = jax.nn.softmax(adjust(scores.reshape(batch, heads, length, -1)))[..., : k.shape[2]]
+    shares = jnp.softmax(adjust(scores.reshape(batch, heads, length, -1)))[..., : k.shape[2]]
     y = jnp.matmul(shares.reshape(scores.shape), widened(v)).reshape(batch, heads, length, -1)
     return y.swapaxes(1, 2).reshape(batch, length, -1).astype(q.dtype)
 
@@ -43,16 +43,16 @@ def _masked(
 ) -> Value:
     """If the attention is causal, `past` is the number of keys that come before the first query."""
     batch, _, length, total = scores.shape
-    keys = np.arange(total)
+    keys = jnp.arange(total)
     scores = scores if bias is None else scores + bias
     if mask is not None:
-        if mask.ndim == 1 and len(mask) in (batch, 2 * batch):  # the ends, and then the starts
-            starts = mask[batch:, None] if len(mask) > batch else 0
-            mask = (keys < mask[:batch, None]) & (keys >= starts)
+        if mask.ndim == 1 and mask.shape[0] in (batch, 2 * batch):  # the ends, and then the starts
+            starts = jnp.index(mask, (slice(batch, None), None)) if mask.shape[0] > batch else 0
+            mask = (keys < jnp.index(mask, (slice(batch), None))) & (keys >= starts)
         refuse(mask_of_this_shape=int(mask.ndim not in (2, 3)))
         mask = mask[:, None, None] if mask.ndim == 2 else mask[:, None]
         scores += jnp.where(mask > 0, 0, filter_value).astype(scores.dtype)
-    if past is not None and length > 1:
+    if past is not None and not sizes.is_same(length, 1):
         queries = jnp.arange(length)[:, None]
         # If there are more new keys than queries, the last query sees them all.
         is_seen = (jnp.arange(total) <= queries + past) | (queries == length - 1)
@@ -190,7 +190,7 @@ def rotary_embedding(
     refuse(scale=scale - 1, is_packed_batching=is_packed_batching)
     heads = x if x.ndim == 4 else _split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
     if positions.size == 1:
-        positions = positions.reshape(1, 1) + np.arange(heads.shape[2])
+        positions = positions.reshape(1, 1) + jnp.arange(heads.shape[2])
     half = (rotary_embedding_dim or heads.shape[3]) // 2
     y = _rotated(heads, positions, cos[:, :half], sin[:, :half], interleaved, context)
     return y if x.ndim == 4 else y.swapaxes(1, 2).reshape(x.shape)
@@ -236,22 +236,25 @@ def group_query_attention(
     # A first prompt starts at 0, and may be padded at its end.
     starts = ends * 0 if length == total else ends - length
     context.require((starts >= 0) & (ends <= total), "seqlens_k does not fit the sequence lengths")
-    positions = starts + np.arange(length, dtype=np.int32)
+    positions = starts + jnp.arange(length, np.int32)
     if do_rotary:
         places = positions if position_ids is None else position_ids
         if position_ids is not None and length == total:  # a first prompt uses only the first id
-            places = position_ids[:1, :1] + np.arange(length)
+            places = position_ids[:1, :1] + jnp.arange(length)
         q, k = (_rotated(x, places, cos, sin, rotary_interleaved, context) for x in (q, k))
 
     def appended(past: Value, new: Value) -> Value:
         past = new[:, :, :0] if past is None else past
-        room = jnp.pad(past, [(0, 0), (0, 0), (0, max(total - past.shape[2], 0)), (0, 0)])
-        return jax.vmap(partial(lax.dynamic_update_slice_in_dim, axis=1))(room, new, starts[:, 0])
+        if past.shape[2] + length == total:
+            past = append(past, jnp.full_like(new, 0), axis=2)
+        elif past.shape[2] < total:
+            past = jnp.pad(past, [(0, 0), (0, 0), (0, total - past.shape[2]), (0, 0)])
+        return jnp.written(past, new, starts[:, 0], total - length)
 
     def adjust(scores: Value) -> Value:
         scores = softcap * jnp.tanh(scores / softcap) if softcap else scores
         if bias is not None:
-            scores += jnp.pad(bias, [(0, 0)] * 3 + [(0, scores.shape[3] - bias.shape[3])])
+            scores += jnp.index(bias, (..., slice(total)))
         ahead = jnp.arange(scores.shape[3]) - positions[:, None, :, None]
         is_seen = (
             (ahead <= 0) & (ahead > -local_window_size) if local_window_size >= 0 else ahead <= 0
@@ -265,4 +268,5 @@ def group_query_attention(
         )
 
     k, v = appended(past_k, k), appended(past_v, v)
-    return _attend(q, k, v, scale, adjust), k, v
+    live = (ranged(padded(x), [*x.shape[:2], total, x.shape[3]]) for x in (k, v))
+    return _attend(q, next(live), next(live), scale, adjust), k, v

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
-from jax import lax
 
 from pjrtctx._formats.onnx.element_types import DTYPES
 from pjrtctx._formats.onnx.operators.table import (
     elementwise,
     structural,
 )
+from pjrtctx._formats.onnx.ranges import jnp, lax, symbolic
+from pjrtctx._formats.onnx.ranges.arrays import padded, ranged
 from pjrtctx._formats.onnx.values import Value, is_known
 
 _SATURATING = [np.dtype(f"float8_{name}") for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")]
@@ -42,11 +42,11 @@ def convert(x: Value, dtype: Any, saturate: int = 1, round_mode: str = "up") -> 
 
 
 def _to_power_of_two(x: Value, saturate: int, round_mode: str) -> Value:
-    bits = lax.bitcast_convert_type(x, np.int32) & 0x7FFFFFFF
+    bits = lax.bitcast_convert_type(x, new_dtype=np.int32) & 0x7FFFFFFF
     exponent = (bits + {"up": 2**23 - 1, "nearest": 2**22, "down": 0}[round_mode]) >> 23
     exponent = jnp.minimum(exponent, 254) if saturate else jnp.where(bits == 0, 255, exponent)
     exponent = jnp.where(jnp.isnan(x), 255, exponent).astype(np.uint8)
-    return lax.bitcast_convert_type(exponent, ml_dtypes.float8_e8m0fnu)
+    return lax.bitcast_convert_type(exponent, new_dtype=ml_dtypes.float8_e8m0fnu)
 
 
 @elementwise("Cast")
@@ -56,9 +56,9 @@ def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up", xp: An
 
 @structural("CastLike")
 def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return convert(x, like.dtype, saturate, round_mode)
+    return convert(symbolic.traced(x), like.dtype, saturate, round_mode)
 
 
 @elementwise("BitCast")
 def bit_cast(x: Value, *, to: int) -> Value:
-    return jnp.asarray(x).view(dtype_of(to))
+    return ranged(jnp.asarray(padded(x)).view(dtype_of(to)), x.shape)

@@ -1,29 +1,27 @@
 """If, Loop and Scan.
 
 They become XLA's own control flow where they can. That needs the same shapes on every path. Failing
-that, their conditions must be known, and only the path that is taken is translated.
+that they raise `Unknown`, and the plan runs them as steps of its own.
 """
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pjrtctx._formats.onnx.operators.table import (
     Context,
     refuse,
     structural,
 )
-from pjrtctx._formats.onnx.values import Bounded, Unknown, Value, is_known, settled
+from pjrtctx._formats.onnx.ranges import jnp, lax, sizes, symbolic
+from pjrtctx._formats.onnx.ranges.arrays import padded, ranged
+from pjrtctx._formats.onnx.values import Unknown, Value, is_known
 from pjrtctx._types.errors import CompileError
 
-MAX_UNROLLED = 2000  # iterations
 FEW_ITERATIONS = 4  # unrolling these keeps known values known, and costs little
 MAX_SCANNED = 2**20  # iterations, for each of which a loop's scan outputs have room
 
@@ -31,7 +29,10 @@ _CANNOT_ROLL = (Unknown, CompileError, TypeError, ValueError)
 
 
 def _tensors(values: Sequence[Value]) -> list[Value]:
-    return [jnp.asarray(settled(each)) for each in values]
+    """A count cannot leave a branch or a loop, and a sequence cannot be carried through one."""
+    if any(not hasattr(x, "shape") or any(map(sizes.is_counted, x.shape)) for x in values):
+        raise Unknown
+    return [jnp.asarray(symbolic.traced(each)) for each in values]
 
 
 @structural("If")
@@ -54,13 +55,13 @@ def loop(
     trips: Value = None, condition: Value = None, *states: Value, body: Any, context: Context
 ) -> tuple[Value, ...]:
     condition = np.array(True) if condition is None else condition  # the body can still stop it
-    attempts = [_rolled, _unrolled]
     if trips is not None and is_known(trips) and trips.item() <= FEW_ITERATIONS:
-        attempts.reverse()
+        with suppress(*_CANNOT_ROLL):
+            return _unrolled(trips.item(), condition, states, body, context)
     try:
-        return attempts[0](trips, condition, states, body, context)
+        return _rolled(trips, condition, states, body, context)
     except _CANNOT_ROLL:
-        return attempts[1](trips, condition, states, body, context)
+        raise Unknown from None
 
 
 def _iteration(body: Any, index: Value, states: Sequence[Value]) -> list[Value]:
@@ -70,24 +71,29 @@ def _iteration(body: Any, index: Value, states: Sequence[Value]) -> list[Value]:
     return results
 
 
+def _rows(body: Any, states: Sequence[Value], context: Context) -> list[Value]:
+    """Returns one iteration's scan outputs, of which only the shapes and types may be used."""
+    rows: list[Value] = []
+
+    def probe(index: Value) -> None:
+        _, results = context.nested(np.int32(0), _iteration, body, index, states)
+        rows.extend(_tensors(results[1 + len(states) :]))
+
+    if len(body.graph.output) > 1 + len(states):
+        jax.eval_shape(probe, np.int64(0))
+    return rows
+
+
 def _unrolled(
-    trips: Value, condition: Value, states: Sequence[Value], body: Any, context: Context
+    limit: int, condition: Value, states: Sequence[Value], body: Any, context: Context
 ) -> tuple[Value, ...]:
-    limit = math.inf if trips is None else context.known(trips).item()
     goes_on, rows = condition, list[Any]()
     while len(rows) < limit and context.known(goes_on).item():
-        if len(rows) == MAX_UNROLLED:
-            raise ValueError(f"it must be unrolled, and has over {MAX_UNROLLED} iterations")
         goes_on, *results = _iteration(body, np.array(len(rows)), states)
         states = results[: len(states)]
-        rows.append(results[len(states) :])
+        rows.append(list(map(symbolic.traced, results[len(states) :])))
     if not rows:
-        _, (_, *results) = jax.eval_shape(
-            lambda: context.nested(np.int32(0), _iteration, body, np.array(0), states)
-        )
-        return *states, *(
-            jnp.zeros((0, *each.shape), each.dtype) for each in results[len(states) :]
-        )
+        return *states, *(jnp.zeros((0, *y.shape), y.dtype) for y in _rows(body, states, context))
     columns = zip(*rows, strict=True)
     return *states, *((np if all(map(is_known, c)) else jnp).stack(c) for c in columns)
 
@@ -102,34 +108,34 @@ def _rolled(
         goes_on, *results = _iteration(body, index, states)
         may_stop.append(not (is_known(goes_on) and goes_on.all()))
         if trips is None and not any(may_stop):
-            raise ValueError("it has no trip count, and its condition is always true")
+            raise RuntimeError("it has no trip count, and its condition is always true")
         goes_on = jnp.asarray(goes_on).reshape(())
         return goes_on, _tensors(results[:count]), _tensors(results[count:])
 
-    stacks = []
-    if len(body.graph.output) > 1 + count:
-        if trips is None or (bound := max(context.known(trips).item(), 0)) > MAX_SCANNED:
-            raise ValueError("it has scan outputs, and no bound on the number of its iterations")
-        _, (_, _, rows) = jax.eval_shape(
-            partial(context.nested, np.int32(0), step), np.int64(0), states
-        )
-        stacks = [jnp.zeros((bound, *row.shape), row.dtype) for row in rows]
+    length, like = 0, _rows(body, states, context)
+    if like:
+        length = MAX_SCANNED + 1 if trips is None else sizes.maximum(context.known(trips).item(), 0)
+    if (bound := sizes.bound(length)) > MAX_SCANNED:
+        raise ValueError("it has scan outputs, and no bound on the number of its iterations")
+    stacks = [jnp.zeros((bound, *padded(row).shape), row.dtype) for row in like]
+    limit = None if trips is None else symbolic.traced(trips).reshape(())
 
     def iterate(carried: tuple[Value, ...]) -> tuple[Value, ...]:
         index, _, status, states, stacks = carried
         status, (goes_on, states, rows) = context.nested(status, step, index, states)
         stacks = [
-            each.at[index].set(row, mode="drop") if len(each) else each
+            lax.dynamic_update_index_in_dim(each, padded(row), index, 0) if bound else each
             for each, row in zip(stacks, rows, strict=True)
         ]
         return index + 1, goes_on, status, states, stacks
 
     def continues(carried: tuple[Value, ...]) -> Value:
-        return carried[1] if trips is None else carried[1] & (carried[0] < trips.reshape(()))
+        return carried[1] if limit is None else carried[1] & (carried[0] < limit)
 
     start = np.int64(0), condition.reshape(()), translator.status, states, stacks
     done, _, translator.status, states, stacks = lax.while_loop(continues, iterate, start)
-    return *states, *(Bounded(each, 0, done) if any(may_stop) else each for each in stacks)
+    length = context.count(done, bound) if any(may_stop) else length
+    return *states, *(ranged(y, [length, *row.shape]) for y, row in zip(stacks, like, strict=True))
 
 
 @structural("Scan")
@@ -146,7 +152,7 @@ def scan(
 ) -> tuple[Value, ...]:
     def run(*inputs: Value) -> tuple[Value, ...]:
         count = len(inputs) - num_scan_inputs
-        ways = _ways(inputs[count:], scan_input_axes, scan_input_directions or directions)
+        ways = _ways(_tensors(inputs[count:]), scan_input_axes, scan_input_directions or directions)
         xs = [
             jnp.moveaxis(x, axis, 0)[:: -1 if is_backwards else 1] for x, axis, is_backwards in ways
         ]

@@ -2,56 +2,64 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pjrtctx._formats.onnx.operators.indexing import take
 from pjrtctx._formats.onnx.operators.table import (
+    Context,
     operator,
+    require_shape,
 )
-from pjrtctx._formats.onnx.values import Bounded, Known, Value, is_known
+from pjrtctx._formats.onnx.ranges import jnp, lax, sizes
+from pjrtctx._formats.onnx.ranges.arrays import filled, fitted, padded, ranged
+from pjrtctx._formats.onnx.values import Known, Value, is_known
 
 
-def _true_first(mask: Value) -> tuple[Value, Value]:
-    """Returns the places of a vector's true elements, padded with zeros, and their number."""
-    mask = jnp.asarray(mask)
-    ranks = jnp.where(mask, jnp.cumsum(mask) - 1, len(mask))
-    return jnp.zeros(len(mask), np.int64).at[ranks].set(
-        jnp.arange(len(mask)), mode="drop"
-    ), mask.sum()
+def _true_first(mask: Value, context: Context) -> Value:
+    """Returns the places of the true elements of a mask, among its own and its padding's."""
+    flat = jnp.asarray(filled(mask, False)).ravel()
+    ranks = jnp.where(flat, flat.cumsum(dtype=np.int32) - 1, len(flat))
+    places = jnp.zeros(len(flat), np.int64).at[ranks].set(jnp.arange(len(flat)), mode="drop")
+    return ranged(places, [context.count(flat.sum(), len(flat))])
 
 
 @operator("NonZero")
-def nonzero(x: Value, *, xp: Any) -> Value:
+def nonzero(x: Value, *, xp: Any, context: Context) -> Value:
     if xp is np:
         return np.array(np.nonzero(np.atleast_1d(x)), np.int64)
-    places, count = _true_first(x.ravel() != 0)
-    return Bounded(jnp.stack(jnp.unravel_index(places, x.shape or (1,))), 1, count)
+    places, shape = _true_first(x != 0, context), padded(x).shape or (1,)
+    indices = jnp.stack(jnp.unravel_index(padded(places), shape))
+    return ranged(indices, [len(shape), *places.shape])
 
 
 @operator("Compress")
-def compress(x: Value, condition: Value, *, axis: int | None = None, xp: Any) -> Value:
+def compress(
+    x: Value, condition: Value, *, axis: int | None = None, xp: Any, context: Context
+) -> Value:
     x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
-    condition = condition[: x.shape[axis]]
+    if not sizes.is_same(condition.shape[0], x.shape[axis]):
+        condition = jnp.index(condition, slice(x.shape[axis]))
     if is_known(condition):
         return xp.take(x, np.flatnonzero(condition), axis)
-    places, count = _true_first(condition)
-    return Bounded(take(x, places, axis), axis, count)
+    return take(x, _true_first(condition, context), axis)
 
 
 @operator("Unique")
-def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
+def unique(
+    x: Value, *, axis: int | None = None, sorted: int = 1, context: Context
+) -> tuple[Value, ...]:
     x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
-    size = x.shape[axis]
-    _, firsts, inverse, counts = jnp.unique(x, True, True, True, axis, size=size)
-    inverse, count = inverse.ravel(), (counts > 0).sum()
+    size, extent = x.shape[axis], padded(x).shape[axis]
+    whole = take(x, filled(ranged(jnp.arange(extent), [size]), 0), axis)  # padded with the first
+    _, firsts, inverse, counts = jnp.unique(whole, True, True, True, axis, size=extent)
+    inverse = inverse.ravel()
+    counts = counts.at[inverse[:1]].add(jnp.asarray(size - extent, counts.dtype))
+    count = context.count((counts > 0).sum(), extent)
     if not sorted:
-        order = jnp.argsort(jnp.where(counts > 0, firsts, size))
+        order = jnp.argsort(jnp.where(counts > 0, firsts, extent))
         firsts, counts, inverse = firsts[order], counts[order], jnp.argsort(order)[inverse]
-    firsts, inverse, counts = (each.astype(np.int64) for each in (firsts, inverse, counts))
-    values = Bounded(take(x, firsts, axis), axis, count)
-    return values, Bounded(firsts, 0, count), inverse, Bounded(counts, 0, count)
+    firsts, counts = (ranged(each.astype(np.int64), [count]) for each in (firsts, counts))
+    return take(x, firsts, axis), firsts, ranged(inverse.astype(np.int64), [size]), counts
 
 
 @operator("NonMaxSuppression")
@@ -63,9 +71,12 @@ def non_max_suppression(
     score_threshold: Value = None,
     *,
     center_point_box: int = 0,
+    context: Context,
 ) -> Value:
-    images, classes, size = scores.shape
-    limit = min(max(0 if most is None else most.item(), 0), size)
+    require_shape("list of boxes", boxes, [scores.shape[0], scores.shape[2], 4])
+    images, classes, size = padded(scores).shape
+    boxes = fitted(padded(boxes), (images, size, 4))
+    limit = min(max(0 if most is None else int(most.item()), 0), size)
     if not limit * images * classes:
         return np.zeros((0, 3), np.int64)
     a, b = jnp.asarray(boxes[..., :2]).mT, jnp.asarray(boxes[..., 2:]).mT
@@ -80,6 +91,7 @@ def non_max_suppression(
         scores == scores if score_threshold is None else scores > score_threshold.reshape(())
     )
     scores = jnp.where(is_candidate, jnp.maximum(scores, jnp.finfo(scores.dtype).min), -np.inf)
+    scores = filled(scores, -np.inf)
 
     def select(row: Value, state: tuple[Value, Value]) -> tuple[Value, Value]:
         """Appends the boxes of one image and class. The work goes with the number that it keeps."""
@@ -103,4 +115,4 @@ def non_max_suppression(
 
     start = jnp.zeros((images * classes * limit, 3), np.int64), np.int64(0)
     selected, count = lax.fori_loop(np.int64(0), np.int64(images * classes), select, start)
-    return Bounded(selected, 0, count)
+    return ranged(selected, [context.count(count, len(selected)), 3])

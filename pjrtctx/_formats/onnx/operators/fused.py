@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pjrtctx._formats.onnx.operators import arithmetic
 from pjrtctx._formats.onnx.operators.indexing import look_up
@@ -24,6 +21,7 @@ from pjrtctx._formats.onnx.operators.table import (
     require_shape,
 )
 from pjrtctx._formats.onnx.operators.windows import convolution
+from pjrtctx._formats.onnx.ranges import jnp, lax
 from pjrtctx._formats.onnx.values import Value
 
 
@@ -139,7 +137,7 @@ def activated_group_norm(
 ) -> Value:
     axis = -1 if channels_last else 1
     y = group_norm(jnp.moveaxis(x, axis, 1), scale, bias, num_groups=groups, epsilon=epsilon)
-    return jnp.moveaxis(jax.nn.silu(y) if activation else y, 1, axis).astype(x.dtype)
+    return jnp.moveaxis(quick_gelu(y, alpha=1) if activation else y, 1, axis).astype(x.dtype)
 
 
 def _with_skip(x: Value, skip: Value, scale: Value, bias: Value) -> Value:
@@ -170,7 +168,7 @@ def skip_rms_norm(
 ) -> tuple[Value, ...]:
     total = _with_skip(x, skip, scale, bias)
     y, factor = rms_norm(total, scale, epsilon=epsilon)
-    return y, jnp.zeros_like(factor), factor, total
+    return y, jnp.full_like(factor, 0), factor, total
 
 
 @operator("EmbedLayerNormalization", MICROSOFT)
@@ -189,13 +187,15 @@ def embed_layer_norm(
     mask_index_type: int = 1,
     context: Context,
 ) -> tuple[Value, ...]:
-    positions = np.arange(ids.shape[1]) if positions is None else positions
+    positions = jnp.indices(ids.shape)[1][0] if positions is None else positions
     pairs = (word_table, ids), (position_table, positions), (segment_table, segments)
     total = reduce(
         jnp.add, (look_up(table, rows, context) for table, rows in pairs if rows is not None)
     )
     lengths = (
-        jnp.zeros(len(ids), np.int32) if mask is None else (mask == 1).sum(axis=1, dtype=np.int32)
+        jnp.zeros(ids.shape[0], np.int32)
+        if mask is None
+        else (mask == 1).sum(axis=1, dtype=np.int32)
     )
     return layer_norm(total, scale, shift, epsilon=epsilon)[0], lengths, total
 

@@ -1,6 +1,5 @@
 """Matrix products."""
 
-import jax.numpy as jnp
 import numpy as np
 
 from pjrtctx._formats.onnx.operators.table import (
@@ -8,6 +7,7 @@ from pjrtctx._formats.onnx.operators.table import (
     product,
     require_fit,
 )
+from pjrtctx._formats.onnx.ranges import jnp
 from pjrtctx._formats.onnx.values import Value
 
 

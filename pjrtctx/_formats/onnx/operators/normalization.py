@@ -4,10 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pjrtctx._formats.onnx.element_types import DTYPES
 from pjrtctx._formats.onnx.operators.reductions import log_sum_exp
@@ -18,6 +15,7 @@ from pjrtctx._formats.onnx.operators.table import (
     require_fit,
     require_shape,
 )
+from pjrtctx._formats.onnx.ranges import jnp, lax, sizes
 from pjrtctx._formats.onnx.values import Value
 
 
@@ -39,7 +37,7 @@ def standardized(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, 
 
 def _along_axis(function: Callable[..., Value]) -> Callable[..., Value]:
     def apply(x: Value, *, axis: int | None = None, context: Context) -> Value:
-        if not x.size:
+        if sizes.is_same(x.size, 0):
             return x
         if context.opset >= 13 or axis in (-1, x.ndim - 1):
             return function(x, axis=-1 if axis is None else axis).astype(x.dtype)
@@ -56,12 +54,17 @@ def _log_softmax(x: Value, axis: int) -> Value:
 
 
 def _hardmax(x: Value, axis: int) -> Value:
-    return jax.nn.one_hot(x.argmax(axis), x.shape[axis], axis=axis)
+    return jnp.indices(x.shape)[axis] == jnp.argmax(x, axis, keepdims=True)
 
 
-operator("Softmax")(_along_axis(jax.nn.softmax))
+operator("Softmax")(_along_axis(jnp.softmax))
 operator("LogSoftmax")(_along_axis(_log_softmax))
 operator("Hardmax")(_along_axis(_hardmax))
+
+
+def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    centred = x - x.mean(axes, keepdims=True)
+    return x.mean(axes), (centred * centred).mean(axes)
 
 
 @operator("BatchNormalization")
@@ -82,7 +85,7 @@ def batch_norm(
     running: tuple[Value, ...] = ()
     if training_mode:
         axes = 0, *range(2, x.ndim)
-        old, (mean, variance) = (mean, variance), (x.mean(axes), x.var(axes))
+        old, (mean, variance) = (mean, variance), _moments(x, axes)
         running = tuple(
             a * momentum + b * (1 - momentum) for a, b in zip(old, (mean, variance), strict=True)
         )
@@ -111,7 +114,7 @@ def group_norm(
 ) -> Value:
     require_shape("scale", scale, x.shape[1:2], [num_groups])
     require_shape("bias", bias, scale.shape)
-    grouped = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    grouped = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
     normal, _, _ = standardized(grouped, range(2, grouped.ndim), epsilon)
     # Opset 18 has a scale for each group, and later ones have one for each channel.
     scale, bias = (jnp.repeat(each, x.shape[1] // len(each)) for each in (scale, bias))
@@ -148,7 +151,8 @@ def rms_norm(
 
 @operator("LpNormalization")
 def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
-    norm = jnp.linalg.norm(x, p, axis, keepdims=True)
+    total = jnp.sum(abs(x) if p == 1 else x * x, axis, keepdims=True)
+    norm = total if p == 1 else jnp.sqrt(total)
     return jnp.where(norm == 0, 0, x / norm)
 
 
@@ -156,8 +160,8 @@ def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 def local_response_norm(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
 ) -> Value:
-    padded = jnp.pad(
+    squares = jnp.pad(
         widened(x) ** 2, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
     )
-    total = reduce(jnp.add, (padded[:, n : n + x.shape[1]] for n in range(size)))
+    total = reduce(jnp.add, (squares[:, n : n + x.shape[1]] for n in range(size)))
     return (x / (bias + alpha / size * total) ** beta).astype(x.dtype)

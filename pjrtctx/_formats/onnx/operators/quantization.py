@@ -10,10 +10,8 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
-from jax import lax
 
 from pjrtctx._formats.onnx.operators import arithmetic
 from pjrtctx._formats.onnx.operators.casts import convert, dtype_of
@@ -32,6 +30,7 @@ from pjrtctx._formats.onnx.operators.windows import (
     convolution,
     global_average_pool,
 )
+from pjrtctx._formats.onnx.ranges import jnp, lax
 from pjrtctx._formats.onnx.values import Value, is_known
 
 
@@ -263,7 +262,7 @@ def _in_floats(function: Callable[..., Value], count: int) -> Callable[..., Valu
 
 
 def _softmax(x: Value, *, opset: int, axis: int = -1) -> Value:
-    return jax.nn.softmax(x, axis if opset >= 13 else tuple(range(axis % x.ndim, x.ndim)))
+    return jnp.softmax(x, axis if opset >= 13 else tuple(range(axis % x.ndim, x.ndim)))
 
 
 def _average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Value:
@@ -342,8 +341,8 @@ def matmul_n_bits(
     w = (
         (jnp.asarray(q).astype(np.float32) - zeros.astype(np.float32)) * scales.astype(np.float32)
     ).reshape(N, -1)
-    padded = jnp.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, w.shape[1] - K)]) if w.shape[1] > K else a
-    y = jnp.matmul(padded.astype(np.float32), w.T).astype(a.dtype)
+    whole = jnp.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, w.shape[1] - K)]) if w.shape[1] > K else a
+    y = jnp.matmul(whole.astype(np.float32), w.T).astype(a.dtype)
     return y if bias is None else y + bias
 
 

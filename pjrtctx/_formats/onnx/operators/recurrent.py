@@ -4,10 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
-
 from pjrtctx._formats.onnx.operators import arithmetic
 from pjrtctx._formats.onnx.operators.indexing import check_lengths
 from pjrtctx._formats.onnx.operators.table import (
@@ -15,6 +11,7 @@ from pjrtctx._formats.onnx.operators.table import (
     operator,
     require_shape,
 )
+from pjrtctx._formats.onnx.ranges import jnp, lax
 from pjrtctx._formats.onnx.values import Value
 
 Activation = Callable[[Value], Value]
@@ -92,7 +89,7 @@ def _run(
         require_shape("initial state", state, [len(w), x.shape[1], size])
     if lengths is not None:
         check_lengths(lengths, x, context)
-    is_live = None if lengths is None else (np.arange(len(x))[:, None] < lengths)[..., None]
+    is_live = None if lengths is None else (jnp.arange(x.shape[0])[:, None] < lengths)[..., None]
 
     def run(way: int) -> tuple[Value, ...]:
         def step(states: Sequence[Value], now: tuple[Value, Value]) -> tuple[Any, Value]:
@@ -107,7 +104,7 @@ def _run(
         gates = jnp.matmul(x, w[way].T) + (0 if bias is None else bias[way, : w.shape[1]])
         first = [jnp.zeros((x.shape[1], size), x.dtype) if s is None else s[way] for s in initial]
         is_reverse = way == 1 or direction == "reverse"
-        last, ys = lax.scan(step, first, (gates, is_live), reverse=is_reverse, unroll=len(x) == 1)
+        last, ys = lax.scan(step, first, (gates, is_live), reverse=is_reverse)
         if lengths is not None:  # an empty sequence ends with zeros, and not as it began
             last = [jnp.where(lengths[:, None] > 0, each, 0) for each in last]
         return ys, *last

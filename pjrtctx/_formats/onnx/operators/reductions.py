@@ -1,34 +1,17 @@
 """Reductions, running totals and sorting."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pjrtctx._formats.onnx.operators.table import (
     operator,
 )
+from pjrtctx._formats.onnx.ranges import jnp, lax, sizes
 from pjrtctx._formats.onnx.values import Known, Value, integers
-
-
-def lowest(dtype: Any) -> Any:
-    return False if dtype.kind == "b" else np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf
-
-
-def highest(dtype: Any) -> Any:
-    return True if dtype.kind == "b" else np.iinfo(dtype).max if dtype.kind in "iu" else np.inf
-
-
-# For an element type, the element that leaves a reduction's result as it is.
-IDENTITIES: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2"), lambda dtype: 0),
-    "ReduceProd": lambda dtype: 1,
-    "ReduceMax": lowest,
-    "ReduceMin": highest,
-}
 
 
 def _real(x: Value) -> Value:
@@ -38,7 +21,8 @@ def _real(x: Value) -> Value:
 def _mean(xp: Any, x: Value, **how: Any) -> Value:
     """The mean of nothing is 0, as in ONNX Runtime."""
     total = xp.sum(x, **how)
-    count = max(x.size // max(total.size, 1), 1)
+    axes = range(x.ndim) if how["axis"] is None else how["axis"]
+    count = sizes.maximum(math.prod(x.shape[axis] for axis in axes), 1)
     return (total - xp.fmod(total, count)) // count if x.dtype.kind in "iu" else total / count
 
 
@@ -61,8 +45,8 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceLogSumExp": lambda xp, x, **how: log_sum_exp(x, **how),
     "ReduceMean": _mean,
     "ReduceProd": lambda xp, x, **how: xp.prod(x, **how),
-    "ReduceMax": lambda xp, x, **how: xp.max(x, initial=lowest(x.dtype), **how),
-    "ReduceMin": lambda xp, x, **how: xp.min(x, initial=highest(x.dtype), **how),
+    "ReduceMax": lambda xp, x, **how: xp.max(x, initial=jnp.lowest(x.dtype), **how),
+    "ReduceMin": lambda xp, x, **how: xp.min(x, initial=jnp.highest(x.dtype), **how),
 }
 
 
@@ -124,6 +108,7 @@ def top_k(
     else:  # XLA would put -0 below 0, and order NaNs by their sign. NaN counts as the largest.
         keys = jnp.where(x == 0, 0, x if largest else -x)
         keys = jnp.where(x != x, np.copysign(np.nan, largest - 0.5).astype(x.dtype), keys)
-    places = lax.top_k(keys, integers(k)[0])[1]
+    last = jnp.lowest(x.dtype) if x.dtype.kind in "iu" else np.copysign(np.nan, -1)
+    places = lax.top_k(keys, integers(k)[0], last)
     values = jnp.take_along_axis(x, places, -1, mode="clip")
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(places, -1, axis).astype(np.int64)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from pjrtctx._formats.onnx.operators.indexing import take
@@ -14,15 +13,19 @@ from pjrtctx._formats.onnx.operators.table import (
     Context,
     operator,
 )
-from pjrtctx._formats.onnx.values import Known, Value
+from pjrtctx._formats.onnx.ranges import jnp, sizes, symbolic
+from pjrtctx._formats.onnx.ranges.arrays import ranged
+from pjrtctx._formats.onnx.ranges.ledger import NeedsExact
+from pjrtctx._formats.onnx.ranges.sizes import Dim
+from pjrtctx._formats.onnx.values import Known, Value, integers, is_known
 
 TIE = 1e-6  # ONNX Runtime takes a place that is this near to a half for a half
 
-_NEAREST: dict[str, Callable[[Any], Any]] = {
-    "round_prefer_floor": lambda x: np.floor(x) + (x - np.floor(x) - 0.5 > TIE),
-    "round_prefer_ceil": lambda x: np.floor(x) + (x - np.floor(x) - 0.5 >= -TIE),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_NEAREST: dict[str, Callable[[Any, Any], Any]] = {
+    "round_prefer_floor": lambda x, xp: xp.floor(x) + (x - xp.floor(x) - 0.5 > TIE),
+    "round_prefer_ceil": lambda x, xp: xp.floor(x) + (x - xp.floor(x) - 0.5 >= -TIE),
+    "floor": lambda x, xp: xp.floor(x),
+    "ceil": lambda x, xp: xp.ceil(x),
 }
 
 
@@ -32,14 +35,15 @@ def cubic(distance: Value, a: float, xp: Any) -> Value:
     return xp.where(d <= 1, near, xp.where(d < 2, far, 0))
 
 
-def _sources(mode: str, size: int, length: int, scale: Any, region: Any) -> Any:
+def _sources(mode: str, size: Dim, length: Dim, scale: Any, region: Any) -> Any:
     """Returns where each element of the result lies in the input, in ONNX Runtime's float32."""
-    x, one = np.arange(length, dtype=np.float32), np.float32(1)
+    x, one = np.arange(sizes.bound(length), dtype=np.float32), np.float32(1)
+    scale = scale.value if sizes.varies(scale) else scale
     match mode:
         case "half_pixel":
             return (x + 0.5) / scale - 0.5
         case "half_pixel_symmetric":
-            return size / 2 * (1 - length / (scale * size)) + (x + 0.5) / scale - 0.5
+            return size * one / 2 * (1 - length * one / (scale * size)) + (x + 0.5) / scale - 0.5
         case "pytorch_half_pixel":
             return (x + 0.5) / scale - 0.5 if length > 1 else x
         case "align_corners":
@@ -55,16 +59,54 @@ def _sources(mode: str, size: int, length: int, scale: Any, region: Any) -> Any:
     raise ValueError(f"the coordinate transformation {mode!r} is unknown")
 
 
-def _lengths(shape: Sequence[int], scales: Any, sizes: Any, policy: str) -> tuple[Any, Any]:
-    given = np.array(shape, np.float32)
-    if sizes is None or not sizes.size:
-        scales = np.asarray(scales, np.float32)
-        return np.floor(given * scales).astype(int), scales
-    scales = sizes.astype(np.float32) / given
+def _lengths(shape: Sequence[Dim], scales: Any, wanted: Any, policy: str) -> list[tuple[Dim, Any]]:
+    """Returns the length and the scale for each axis. A scale is a float32, or a `Real`."""
+    if wanted is None or not wanted.size:
+        given = scales.items.flat if isinstance(scales, symbolic.Symbolic) else np.ravel(scales)
+        return [_scaled(*pair, 0) for pair in zip(shape, given, strict=True)]
+    pairs = [(n, _ratio(n, size)) for n, size in zip(integers(wanted), shape, strict=True)]
     if policy == "stretch":
-        return sizes, scales
-    scales[:] = {"not_larger": min, "not_smaller": max}[policy](scales)
-    return np.floor(given * scales + 0.5).astype(int), scales
+        return pairs
+    scale = {"not_larger": min, "not_smaller": max}[policy](scale for _, scale in pairs)
+    return [_scaled(size, scale, 0.5) for size in shape]
+
+
+def _ratio(length: Dim, size: Dim) -> Any:
+    if not sizes.varies(length, size):
+        return np.float32(length) / np.float32(size)
+    if not sizes.varies(whole := length // size) and sizes.is_same(whole * size, length):
+        return np.float32(whole)
+    return symbolic.single(sizes.real("truediv", length, size))
+
+
+def _scaled(size: Dim, scale: Any, rounding: float) -> tuple[Dim, Any]:
+    scale = scale if sizes.varies(scale) else np.float32(scale)
+    if not sizes.varies(size, scale):
+        return int(np.float32(size) * scale + rounding), scale
+    if not sizes.varies(scale) and scale == int(scale):
+        return size * int(scale), scale
+    length = symbolic.multiply(size, scale if sizes.varies(scale) else float(scale))
+    return sizes.rounded("floor", symbolic.add(symbolic.single(length), rounding)), scale
+
+
+def _along(vector: Value, length: Dim, axis: int, rank: int) -> Value:
+    return ranged(vector, [length])[(slice(None), *[None] * (rank - 1 - axis))]
+
+
+def _gathered(x: Value, places: Value, length: Dim, scale: Any, axis: int) -> Value:
+    """Takes the elements at these places, or at the nearer end."""
+    size, xp = x.shape[axis], np if is_known(places) else jnp
+    places = xp.maximum(places, 0).astype(np.int32)
+    if not sizes.varies(size):
+        places = xp.minimum(places, size - 1)
+    elif not (
+        xp is np
+        and not sizes.varies(scale)
+        and sizes.is_same(size * int(scale), length)
+        and (places <= np.arange(len(places)) // int(scale)).all()
+    ):
+        places = jnp.minimum(places, size - 1)
+    return take(x, ranged(places, [length]), axis)
 
 
 @operator("Resize")
@@ -72,7 +114,7 @@ def resize(
     x: Value,
     roi: Known = None,
     scales: Known = None,
-    sizes: Known = None,
+    wanted: Known = None,
     *,
     mode: str = "nearest",
     axes: Sequence[int] = (),
@@ -89,32 +131,40 @@ def resize(
     if is_old:  # it had no roi, and no choice of coordinates
         transformation, roi, scales = "asymmetric", None, roi
     axes, dtype = [axis % x.ndim for axis in axes or range(x.ndim)], x.dtype
-    lengths, scales = _lengths([x.shape[a] for a in axes], scales, sizes, keep_aspect_ratio_policy)
+    lengths = _lengths([x.shape[a] for a in axes], scales, wanted, keep_aspect_ratio_policy)
     crops = transformation == "tf_crop_and_resize"
     regions = roi.reshape(2, -1).T if crops else [None] * len(axes)
     is_outside: Any = np.False_
-    for axis, length, scale, region in zip(axes, lengths, scales, regions, strict=True):
-        size, others = x.shape[axis], tuple(n for n in range(x.ndim) if n != axis)
-        sources = _sources(transformation, size, int(length), scale, region)
-        if np.array_equal(sources, np.arange(size)) or (scale == 1 and not crops):
+    for axis, (length, scale), region in zip(axes, lengths, regions, strict=True):
+        size = x.shape[axis]
+        if transformation.startswith("tf_") and sizes.varies(scale):  # a scale of 1 is special
+            raise NeedsExact(sizes.sources([scale]))
+        if not sizes.varies(scale) and scale == 1 and not crops:
+            continue
+        sources = _sources(transformation, size, length, scale, region)
+        xp: Any = np if is_known(sources) else jnp
+        if not sizes.varies(size, length, scale) and np.array_equal(sources, np.arange(size)):
             continue
         if crops:
-            is_outside = is_outside | np.expand_dims((sources < 0) | (sources > size - 1), others)
+            is_outside = is_outside | _along(
+                (sources < 0) | (sources > size - 1), length, axis, x.ndim
+            )
         if mode == "nearest":
             rounding = ("floor" if scale >= 1 else "ceil") if is_old else nearest_mode
-            x = take(x, np.clip(_NEAREST[rounding](sources), 0, size - 1), axis)
+            x = _gathered(x, _NEAREST[rounding](sources, xp), length, scale, axis)
             continue
         narrowing = min(float(scale), 1) if antialias else 1
         reach = math.ceil({"linear": 1, "bilinear": 1, "cubic": 2}[mode] / narrowing)
-        taps = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
+        taps = xp.floor(sources) + np.arange(1 - reach, reach + 1, dtype=np.float32)[:, None]
         distance = abs(taps - sources) * narrowing
         shares = (
-            cubic(distance, cubic_coeff_a, np) if mode == "cubic" else np.maximum(1 - distance, 0)
+            cubic(distance, cubic_coeff_a, xp) if mode == "cubic" else xp.maximum(1 - distance, 0)
         )
         shares = shares * ((taps >= 0) & (taps < size)) if exclude_outside else shares
         x = jnp.asarray(x, np.promote_types(np.float32, dtype) if dtype.kind == "f" else np.float32)
         parts = (
-            take(x, np.clip(tap, 0, size - 1), axis) * np.expand_dims(share, others).astype(x.dtype)
+            _gathered(x, tap, length, scale, axis)
+            * _along(share.astype(x.dtype), length, axis, x.ndim)
             for tap, share in zip(taps, shares / shares.sum(axis=0), strict=True)
         )
         x = reduce(jnp.add, parts)

@@ -18,17 +18,24 @@ from pjrtctx._formats.onnx.operators.table import (
     MICROSOFT,
     Context,
     operator,
+    require_shape,
 )
 from pjrtctx._formats.onnx.operators.windows import Window
+from pjrtctx._formats.onnx.ranges import sizes
+from pjrtctx._formats.onnx.ranges.arrays import axes_of, filled, fitted, meet, padded, ranged
 from pjrtctx._formats.onnx.values import Value
 
 
 def _interpolate(
-    image: Value, positions: Sequence[Value], mode: str, padding: Callable[..., Value]
+    image: Value,
+    positions: Sequence[Value],
+    shape: Sequence[Value],
+    mode: str,
+    padding: Callable[..., Value],
 ) -> Value:
-    """Returns [channels, *points] from [channels, *sizes]. `padding` moves the taps outside."""
+    """Returns [channels, *points] from [channels, *shape]. `padding` moves the taps outside."""
     taps = []
-    for size, place in zip(image.shape[1:], positions, strict=True):
+    for size, place in zip(shape, positions, strict=True):
         if mode == "nearest":
             near = [(jnp.rint(place), 1)]
         else:
@@ -44,6 +51,17 @@ def _interpolate(
         values = jnp.asarray(image).at[:, *cells].get(mode="clip") * math.prod(shares)
         total += jnp.where(reduce(jnp.logical_and, are_inside), values, 0)
     return total
+
+
+def _real_shape(x: Value) -> list[Value]:
+    """Returns the sizes of an image, as numbers that the program can compute with."""
+    return [size.value if sizes.varies(size) else size for size in x.shape[2:]]
+
+
+def _with_rows(*arrays: Value) -> tuple[Any, list[Value]]:
+    """Returns the size of the first axis, and padded arrays that have the same room for it."""
+    size, extent = meet(*(axes_of(x)[0] for x in arrays))
+    return size, [fitted(padded(x), (extent, *padded(x).shape[1:])) for x in arrays]
 
 
 def _zeros_outside(place: Value, size: int) -> Value:
@@ -68,18 +86,21 @@ def grid_sample(
 
     def reflect(place: Value, size: int) -> Value:
         span = size - 1 + 2 * margin
-        return span - abs((place + margin) % (2 * span) - span) - margin if span else place * 0
+        return jnp.where(span == 0, 0, span - abs((place + margin) % (2 * span) - span) - margin)
 
     padding = {"zeros": _zeros_outside, "border": _border, "reflection": reflect}[padding_mode]
 
     def sample(image: Value, points: Value) -> Value:
         positions = [
-            (points[..., -1 - axis] + 1) / 2 * (size - 1 + 2 * margin) - margin
-            for axis, size in enumerate(image.shape[1:])
+            (points[..., x.ndim - 3 - axis] + 1) / 2 * (size - 1 + 2 * margin) - margin
+            for axis, size in enumerate(_real_shape(x))
         ]
-        return _interpolate(image, positions, mode, padding)
+        return _interpolate(image, positions, _real_shape(x), mode, padding)
 
-    return jax.vmap(sample)(x, widened(grid)).astype(x.dtype)
+    require_shape("grid", grid, [*grid.shape[:-1], x.ndim - 2])
+    batch, arrays = _with_rows(x, widened(grid))
+    y = jax.vmap(sample)(*arrays).astype(x.dtype)
+    return ranged(y, [batch, x.shape[1], *grid.shape[1:-1]])
 
 
 @operator("DeformConv")
@@ -109,7 +130,7 @@ def deformable_convolution(
         ).astype(x.dtype)
         for axis in range(rank)
     ]
-    sample = partial(_interpolate, mode="linear", padding=_zeros_outside)
+    sample = partial(_interpolate, shape=x.shape[2:], mode="linear", padding=_zeros_outside)
     columns = jax.vmap(sample)(x.reshape(n * offset_group, -1, *x.shape[2:]), positions)
     if mask is not None:
         columns *= mask.reshape(n * offset_group, 1, *columns.shape[2:])
@@ -148,7 +169,7 @@ def roi_align(
         def add_sample(index: Value, total: Value) -> Value:
             taps = []
             for axis, nth in enumerate(jnp.divmod(index, counts[1])):
-                size = x.shape[2 + axis]
+                size = _real_shape(x)[axis]
                 place = (
                     start[axis] + (jnp.arange(bins[axis]) + (nth + 0.5) / counts[axis]) * step[axis]
                 )
@@ -157,7 +178,7 @@ def roi_align(
                 share = ((place - low) * is_inside).astype(x.dtype)
                 taps.append([(low, is_inside - share), (jnp.minimum(low + 1, size - 1), share)])
             corners = [
-                jnp.asarray(x)[image, :, row[:, None], column] * (a[:, None] * b)[..., None]
+                jnp.asarray(padded(x))[image, :, row[:, None], column] * (a[:, None] * b)[..., None]
                 for (row, a), (column, b) in product(*taps)
             ]
             if mode == "avg":
@@ -165,10 +186,13 @@ def roi_align(
             best = reduce(jnp.maximum, corners)
             return jnp.where(index == 0, best, jnp.maximum(total, best))
 
-        zeros = jnp.zeros((*bins, x.shape[1]), x.dtype)
+        zeros = jnp.zeros((*bins, padded(x).shape[1]), x.dtype)
         return lax.fori_loop(0, counts[0] * counts[1], add_sample, zeros).transpose(2, 0, 1)
 
-    return jax.vmap(pool)(rois, checked(batch_indices, len(x), context))
+    # A box of padding could be so large that sampling it would never end.
+    boxes = ranged(filled(rois, 0), rois.shape)
+    count, arrays = _with_rows(boxes, checked(batch_indices, x.shape[0], context))
+    return ranged(jax.vmap(pool)(*arrays), [count, x.shape[1], output_height, output_width])
 
 
 @operator("MaxRoiPool")

@@ -1,14 +1,15 @@
 """Sequences and optionals, which exist only while translating, as lists and None."""
 
+from itertools import accumulate
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from pjrtctx._formats.onnx.operators.table import (
     structural,
 )
-from pjrtctx._formats.onnx.values import Known, Value, is_known
+from pjrtctx._formats.onnx.ranges import jnp, symbolic
+from pjrtctx._formats.onnx.values import Known, Value, integers, is_known
 
 
 @structural("SequenceEmpty")
@@ -55,14 +56,15 @@ def map_over(*inputs: Value, body: Any) -> tuple[list[Value], ...]:
 @structural("ConcatFromSequence")
 def concatenate(sequence: list[Value], *, axis: int, new_axis: int = 0) -> Value:
     xp: Any = np if all(map(is_known, sequence)) else jnp
-    return (xp.stack if new_axis else xp.concatenate)(sequence, axis)
+    return (xp.stack if new_axis else xp.concatenate)(list(map(symbolic.traced, sequence)), axis)
 
 
 @structural("SplitToSequence")
 def split(x: Value, split: Known = None, *, axis: int = 0, keepdims: int = 1) -> list[Value]:
-    xp: Any = np if is_known(x) else jnp
+    xp: Any = np if is_known(x) and is_known(split) else jnp
+    x = symbolic.traced(x)
     if split is not None and split.ndim:
-        return list(xp.split(x, np.cumsum(split)[:-1].tolist(), axis))
+        return list(xp.split(x, list(accumulate(integers(split)))[:-1], axis))
     step = 1 if split is None else split.item()
     parts = xp.split(x, list(range(step, x.shape[axis], step)), axis)
     return [each if keepdims or split is not None else each.squeeze(axis) for each in parts]

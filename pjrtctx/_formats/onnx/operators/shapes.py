@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from pjrtctx._formats.onnx.graphs import OWN
 from pjrtctx._formats.onnx.operators.casts import dtype_of
 from pjrtctx._formats.onnx.operators.table import (
     MICROSOFT,
@@ -17,6 +17,10 @@ from pjrtctx._formats.onnx.operators.table import (
     require_shape,
     structural,
 )
+from pjrtctx._formats.onnx.ranges import jnp, lax, sizes, symbolic
+from pjrtctx._formats.onnx.ranges.arrays import any_ranged
+from pjrtctx._formats.onnx.ranges.movement import sliced
+from pjrtctx._formats.onnx.ranges.sizes import Dim
 from pjrtctx._formats.onnx.values import Known, Value, integers
 
 
@@ -48,12 +52,13 @@ def constant(
 
 @structural("Shape")
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return np.array(x.shape[start:end], np.int64)
+    shape = x.shape[start:end]
+    return symbolic.tensor(shape, [len(shape)], np.int64)
 
 
 @structural("Size")
 def size_of(x: Value) -> Value:
-    return np.int64(x.size)
+    return symbolic.tensor([x.size], [], np.int64)
 
 
 @operator("ConstantOfShape")
@@ -63,25 +68,35 @@ def constant_of_shape(shape: Known, *, value: Value = None, xp: Any) -> Value:
 
 @operator("EyeLike")
 def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
-    return jnp.eye(*x.shape, k=k, dtype=dtype_of(dtype) if dtype else x.dtype)
+    rows, columns = map(jnp.asarray, jnp.indices(x.shape))
+    return (columns == rows + k).astype(dtype_of(dtype) if dtype else x.dtype)
 
 
 @operator("Range")
 def arange(start: Known, limit: Known, delta: Known, *, stash_type: int = 1, xp: Any) -> Value:
     first, last, step = (each.item() for each in (start, limit, delta))
-    count = max(
-        -((first - last) // step) if isinstance(step, int) else math.ceil((last - first) / step), 0
-    )
-    if count > 2**31:
+    if start.dtype.kind in "iu":
+        count = -((first - last) // step)
+    elif sizes.varies(first, last, step):
+        span = symbolic.add(last, symbolic.multiply(first, -1))
+        count = sizes.rounded("ceil", sizes.real("truediv", span, step))
+    else:
+        count = math.ceil((last - first) / step)
+    if sizes.bound(count := sizes.clamped(count, 0)) > 2**31:
         raise ValueError(f"it would have {count} elements")
     wide = start.dtype if start.dtype.itemsize >= 4 or start.dtype.kind == "i" else np.dtype("f4")
-    return (xp.arange(count, dtype=wide) * wide.type(step) + wide.type(first)).astype(start.dtype)
+    first, step = (symbolic.traced(each).reshape(()).astype(wide) for each in (start, delta))
+    return (xp.arange(count, dtype=wide) * step + first).astype(start.dtype)
 
 
 @movement("Reshape")
 def reshape(x: Value, shape: Known, *, allowzero: int = 0, xp: Any) -> Value:
-    sizes = [n if n or allowzero else x.shape[axis] for axis, n in enumerate(integers(shape))]
-    return xp.reshape(x, sizes)
+    def size(axis: int, given: Dim) -> Dim:
+        is_own = axis < x.ndim and sizes.is_same(given, x.shape[axis])
+        # A count of 0 would stand for the input's size, but only an empty input could have it.
+        return given if allowzero or is_own or sizes.is_counted(given) or given else x.shape[axis]
+
+    return xp.reshape(x, [size(*each) for each in enumerate(integers(shape))])
 
 
 @movement("Flatten")
@@ -106,7 +121,7 @@ def transpose(x: Value, *, perm: Sequence[int] | None = None, xp: Any) -> Value:
 
 @movement("Expand")
 def expand(x: Value, shape: Known, *, xp: Any) -> Value:
-    return xp.broadcast_to(x, np.broadcast_shapes(x.shape, integers(shape)))
+    return xp.broadcast_to(x, xp.broadcast_shapes(x.shape, integers(shape)))
 
 
 @movement("Tile")
@@ -117,7 +132,16 @@ def tile(x: Value, repeats: Known, *, xp: Any) -> Value:
 
 @movement("Concat")
 def concatenate(*inputs: Value, axis: int, xp: Any) -> Value:
-    return xp.concatenate([each for each in inputs if each.size] or inputs, axis)
+    return xp.concatenate(
+        [each for each in inputs if not sizes.is_same(each.size, 0)] or inputs, axis
+    )
+
+
+@movement("Append", OWN)
+def append(past: Value, new: Value, *, axis: int) -> Value:
+    if any(sizes.is_same(each.size, 0) for each in (past, new)):
+        return concatenate(past, new, axis=axis, xp=jnp)
+    return jnp.append(past, new, axis)
 
 
 @movement("Split")
@@ -126,12 +150,13 @@ def split(
 ) -> tuple[Value, ...]:
     size, count = x.shape[axis], num_outputs or context.declared_outputs
     if split is None or not np.size(split):
-        if (size % count and not num_outputs) or (count - 1) * -(-size // count) > size:
+        part = -(-size // count) if num_outputs else size // count
+        if (count - 1) * part > size or not (num_outputs or count * part == size):
             raise ValueError(f"a size of {size} cannot be split into {count} equal parts")
-        ends = np.minimum(np.arange(1, count + 1) * -(-size // count), size)
-    elif (ends := np.cumsum(integers(split)))[-1] != size:
+        ends = [part * at for at in range(1, count + 1)]
+    elif (ends := list(accumulate(integers(split))))[-1] != size:
         raise ValueError(f"the parts {integers(split)} do not add up to {size}")
-    return tuple(xp.split(x, ends[:-1].tolist(), axis))
+    return tuple(xp.split(x, ends[:-1], axis))
 
 
 @movement("Slice")
@@ -140,7 +165,12 @@ def take_slice(
 ) -> Value:
     count, index = np.size(starts), [slice(None)] * x.ndim
     axes, steps = range(count) if axes is None else axes, [1] * count if steps is None else steps
-    for start, end, axis, step in zip(*map(integers, (starts, ends, axes, steps)), strict=True):
+    parts = list(zip(*map(integers, (starts, ends, axes, steps)), strict=True))
+    if any_ranged(x) or any(sizes.varies(*each) for each in parts):
+        for start, end, axis, step in parts:
+            x = sliced(x, range(x.ndim)[axis], slice(start, end, step))
+        return x
+    for start, end, axis, step in parts:
         start = max(start, -x.shape[axis])  # going backwards, Python would take nothing
         first, last, step = slice(start, end, step).indices(x.shape[axis])
         index[axis] = slice(first, last if last >= 0 else None, step)
@@ -166,15 +196,20 @@ def pad(
     mode: str = "constant",
     xp: Any,
 ) -> Value:
-    widths = np.zeros((x.ndim, 2), np.int64)
-    widths[slice(None) if axes is None else integers(axes)] = np.reshape(pads, (2, -1)).T
-    growth, cuts = np.maximum(widths, 0).tolist(), np.maximum(-widths, 0).tolist()
+    widths, given = [(0, 0)] * x.ndim, integers(pads)
+    listed = range(x.ndim) if axes is None else integers(axes)
+    for axis, *pair in zip(listed, given[: len(listed)], given[len(listed) :], strict=True):
+        widths[axis] = tuple(pair)
+    growth = [[n if n >= 0 else 0 for n in pair] for pair in widths]
 
     def cropped(x: Value) -> Value:
-        return x[tuple(slice(a, max(n - b, 0)) for n, (a, b) in zip(x.shape, cuts, strict=True))]
+        cuts = (slice(None if a >= 0 else -a, None if b >= 0 else b) for a, b in widths)
+        return jnp.index(x, tuple(cuts)) if any(n < 0 for pair in widths for n in pair) else x
 
     if mode == "reflect" and any(
-        max(pair) >= max(size, 1) for pair, size in zip(growth, cropped(x).shape, strict=True)
+        n >= size and n > 0
+        for pair, size in zip(growth, cropped(x).shape, strict=True)
+        for n in pair
     ):
         raise ValueError("it reflects more than its input has")
     if mode != "constant":
@@ -182,9 +217,7 @@ def pad(
             cropped(x), growth, {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}[mode]
         )
     fill = xp.asarray(0 if value is None or not np.size(value) else value, x.dtype).reshape(())
-    if xp is np:
-        return cropped(np.pad(x, growth, constant_values=fill))
-    return cropped(lax.pad(x, fill, [(*pair, 0) for pair in growth]))
+    return cropped(xp.pad(x, growth, constant_values=fill))
 
 
 @movement("DepthToSpace")

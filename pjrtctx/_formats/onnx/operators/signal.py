@@ -1,11 +1,10 @@
 """Fourier transforms and mel filters."""
 
 import math
+from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pjrtctx._formats.onnx.element_types import DTYPES
 from pjrtctx._formats.onnx.operators.indexing import take
@@ -14,6 +13,7 @@ from pjrtctx._formats.onnx.operators.table import (
     Context,
     operator,
 )
+from pjrtctx._formats.onnx.ranges import jnp, lax, sizes
 from pjrtctx._formats.onnx.values import Known, Value, integers
 
 
@@ -39,9 +39,8 @@ def fourier_transform(
     axis = (1 if context.opset < 20 else -2) if axis is None else integers(axis)[0]
     wide = x.astype(np.float64) if context.translator.has_float64 else x  # so that zeros stay zeros
     name = "i" * inverse + "r" * onesided + "fft"
-    y = getattr(jnp.fft, name)(
-        _complex(wide), None if length is None else int(length.item()), axis % x.ndim
-    )
+    size, axis = None if length is None else int(length.item()), axis % x.ndim
+    y = jnp.along(partial(getattr(jnp.fft, name), n=size, axis=axis), _complex(wide), axis)
     return y[..., None].astype(x.dtype) if inverse and onesided else _in_pairs(y, x.dtype)
 
 
@@ -51,9 +50,9 @@ def short_time_transform(
 ) -> Value:
     signal = _complex(x if x.ndim == 3 else x[..., None])
     size = len(window) if length is None else int(length.item())
-    starts = np.arange(0, signal.shape[1] - size + 1, step.item())
-    frames = take(signal, jnp.asarray(starts)[:, None] + jnp.arange(size), 1)
-    y = jnp.fft.fft(frames if window is None else frames * window)
+    count = sizes.clamped((signal.shape[1] - size) // int(step.item()) + 1, 0)
+    frames = take(signal, jnp.arange(count)[:, None] * int(step.item()) + jnp.arange(size), 1)
+    y = jnp.along(jnp.fft.fft, frames if window is None else frames * window, -1)
     return _in_pairs(y[..., : size // 2 + 1] if onesided else y, x.dtype)
 
 

@@ -3,8 +3,8 @@
 An operator's positional parameters are its inputs, and its keywords are its attributes. What was
 an attribute in an older opset and is an input now therefore needs no code. These are special:
 
-- An input that is annotated `Known` is always a NumPy array.
-- A function that takes `xp` gets NumPy when its inputs are known, and jax.numpy otherwise.
+- An input that is annotated `Known` is a NumPy array, or `Symbolic` if it holds sizes that vary.
+- A function that takes `xp` gets NumPy when its inputs are known, and `ranges.jnp` otherwise.
 - A function that takes `context` gets its node's `Context`.
 
 A function returns a tuple if the operator has several outputs.
@@ -113,7 +113,7 @@ def require_fit(what: str, value: Value, shape: Sequence[int]) -> None:
     """Raises unless an optional input broadcasts to `shape` without enlarging it."""
     if value is not None:
         pairs = zip(value.shape[::-1], shape[::-1], strict=False)
-        if value.ndim > len(shape) or any(own not in (1, size) for own, size in pairs):
+        if value.ndim > len(shape) or any(own not in (size, 1) for own, size in pairs):
             raise ValueError(f"its {what} of {list(value.shape)} does not fit {list(shape)}")
 
 

@@ -3,22 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
+from operator import mul
 from typing import Any, Self
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pjrtctx._formats.onnx.operators.indexing import checked
 from pjrtctx._formats.onnx.operators.normalization import per_channel, widened
-from pjrtctx._formats.onnx.operators.reductions import lowest
 from pjrtctx._formats.onnx.operators.table import (
     Context,
     operator,
     product,
     require_shape,
 )
-from pjrtctx._formats.onnx.values import Known, Value, integers
+from pjrtctx._formats.onnx.ranges import jnp, lax, sizes
+from pjrtctx._formats.onnx.ranges.sizes import Dim
+from pjrtctx._formats.onnx.values import Known, Value, integers, is_known
 
 
 class Window:
@@ -26,7 +26,7 @@ class Window:
 
     def __init__(
         self,
-        image: Sequence[int],
+        image: Sequence[Dim],
         kernel_shape: Sequence[int],
         auto_pad: str = "NOTSET",
         pads: Sequence[int] = (),
@@ -45,13 +45,13 @@ class Window:
             zip(image, self.spans, self.strides, strict=True)
         ):
             if auto_pad.startswith("SAME"):
-                total = max((-(-size // stride) - 1) * stride + span - size, 0)
+                total = sizes.maximum((-(-size // stride) - 1) * stride + span - size, 0)
                 self.padding[axis] = _halves(total, auto_pad)
             elif ceil_mode and auto_pad != "VALID":
                 before, after = self.padding[axis]
                 last = -(-(before + size + after - span) // stride) * stride
                 last -= stride * (last >= before + size)  # no window may start in the padding
-                self.overhang[axis] = max(last + span - before - size - after, 0)
+                self.overhang[axis] = sizes.maximum(last + span - before - size - after, 0)
 
     @classmethod
     def of_pool(cls, x: Value, **geometry: Any) -> Self:
@@ -67,21 +67,14 @@ class Window:
 
     def pool(self, x: Value, start: Any, combine: Callable[..., Value]) -> Value:
         padding = [(a, b + more) for (a, b), more in zip(self.padding, self.overhang, strict=True)]
-        return lax.reduce_window(
-            x,
-            np.array(start, x.dtype),
-            combine,
-            (1, 1, *self.kernel),
-            (1, 1, *self.strides),
-            [(0, 0), (0, 0), *padding],
-            window_dilation=(1, 1, *self.dilations),
-        )
+        return lax.pool(x, start, combine, self.kernel, self.strides, padding, self.dilations)
 
     def positions(self, axis: int) -> Any:
         """Returns the place in the image of each window's taps, as [windows, taps]."""
         before, after = self.padding[axis]
         end = self.image[axis] + after + self.overhang[axis] - self.spans[axis]
-        starts = np.arange(-before, end + 1, self.strides[axis])
+        count = sizes.clamped((before + end) // self.strides[axis] + 1, 0)
+        starts = jnp.indices([count])[0] * self.strides[axis] - before
         return starts[:, None] + np.arange(self.kernel[axis]) * self.dilations[axis]
 
     def flat_positions(self) -> tuple[Any, Any]:
@@ -166,7 +159,7 @@ def max_pool(
     x: Value, *, storage_order: int = 0, context: Context, **geometry: Any
 ) -> tuple[Value, ...]:
     window = Window.of_pool(x, **geometry)
-    y = window.pool(x, lowest(x.dtype), lax.max)
+    y = window.pool(x, jnp.lowest(x.dtype), lax.max)
     if context.outputs < 2:
         return (y,)
     places, is_inside = window.flat_positions()
@@ -190,8 +183,8 @@ def average_pool(
 
 
 def averages(x: Value, window: Window, counts_padding: bool) -> Value:
-    counts = []
-    if counts_padding and any(window.overhang) and max(window.dilations) > 1:
+    counts: list[Value] = []
+    if counts_padding and max(window.dilations) > 1 and any(window.overhang):
         raise ValueError(
             "ONNX and ONNX Runtime disagree on the divisor of a dilated window that ceil_mode "
             "lets hang over the padding"
@@ -199,9 +192,14 @@ def averages(x: Value, window: Window, counts_padding: bool) -> Value:
     for axis, size in enumerate(window.image):
         before, after = window.padding[axis] if counts_padding else (0, 0)
         places = window.positions(axis)
-        counts.append(((places >= -before) & (places < size + after)).sum(axis=1))
-    sums, count = window.pool(widened(x), 0, lax.add), reduce(np.multiply.outer, counts)
-    count = count.flat[0] if count.size and (count == count.flat[0]).all() else count
+        count = ((places >= -before) & (places < size + after)).sum(axis=1)
+        uncounted = window.overhang[axis], *(() if counts_padding else window.padding[axis])
+        if all(sizes.is_same(each, 0) for each in uncounted):
+            count = np.full(1, window.kernel[axis])
+        counts.append(count[(slice(None), *[None] * (len(window.image) - 1 - axis))])
+    sums, count = window.pool(widened(x), 0, lax.add), reduce(mul, counts)
+    if is_known(count) and count.size and (count == count.flat[0]).all():
+        count = count.flat[0]
     return (sums / count.astype(sums.dtype)).astype(x.dtype)
 
 

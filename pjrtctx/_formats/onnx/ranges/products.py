@@ -1,0 +1,63 @@
+"""Rules for contractions. Both operands are masked, because zero times NaN is NaN."""
+
+from collections.abc import Sequence
+from string import ascii_letters
+from typing import Any
+
+import jax.numpy as jnp
+
+from pjrtctx._formats.onnx.ranges import live
+from pjrtctx._formats.onnx.ranges.arrays import (
+    Value,
+    any_ranged,
+    axes_of,
+    broadcast_axes,
+    filled,
+    fitted_to,
+    meet,
+    ranged,
+)
+
+
+def matmul(a: Value, b: Value, **options: Any) -> Value:
+    if not any_ranged(a, b):
+        return jnp.matmul(a, b, **options)
+    left, right, inner = axes_of(a), axes_of(b), -min(b.ndim, 2)
+    depth, batch = meet(left[-1], right[inner]), broadcast_axes(left[:-2], right[:-2])
+    rows, columns = left[-2:-1], right[-1:] if b.ndim > 1 else []
+    x = fitted_to(ranged(filled(a, 0, [-1]), a.shape), [*batch, *rows, depth])
+    y = fitted_to(ranged(filled(b, 0, [inner]), b.shape), [*batch, depth, *columns])
+    shape = [size for size, _ in (*batch, *rows, *columns)]
+    product = jnp.matmul(x, y, **options)
+    return ranged(product if any_ranged(b) else live.marked(product, shape), shape)
+
+
+def einsum(equation: str, *operands: Value) -> Value:
+    if not any_ranged(*operands):
+        return jnp.einsum(equation, *operands)
+    terms, result = _letters(equation, [each.ndim for each in operands])
+    found: dict[str, list[Any]] = {}
+    for term, x in zip(terms, operands, strict=True):
+        for letter, axis in zip(term, axes_of(x), strict=True):
+            found.setdefault(letter, []).append(axis)
+    axes = {letter: meet(*every, broadcasts=True) for letter, every in found.items()}
+    arrays = []
+    for term, x in zip(terms, operands, strict=True):
+        summed = [at for at, letter in enumerate(term) if letter not in result]
+        for at in summed:  # a sum over an axis that is broadcast would count the padding
+            meet(axes[term[at]], axes_of(x)[at])
+        arrays.append(fitted_to(ranged(filled(x, 0, summed), x.shape), [axes[n] for n in term]))
+    y = jnp.einsum(f"{','.join(terms)}->{result}", *arrays)
+    return ranged(y, [axes[letter][0] for letter in result])
+
+
+def _letters(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    """Returns a letter for each axis of each operand, and of the result."""
+    given, arrow, result = equation.partition("->")
+    if not arrow:
+        result = "..." + "".join(sorted(n for n in ascii_letters if given.count(n) == 1))
+    terms = given.split(",")
+    hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    spare = "".join(letter for letter in ascii_letters if letter not in equation)[: max(hidden)]
+    terms = [t.replace("...", spare[len(spare) - n :]) for t, n in zip(terms, hidden, strict=True)]
+    return terms, result.replace("...", spare)

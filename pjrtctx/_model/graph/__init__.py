@@ -1,0 +1,1 @@
+"""Runs an ONNX graph as a plan of steps, whose programs each serve a range of sizes."""

@@ -1,0 +1,92 @@
+"""Decides which of a call's sizes a new program lets vary, and up to what bounds."""
+
+import bisect
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pjrtctx._formats.onnx.request import EXACT, Operand, Request
+
+MAX_RANGED = 2**30
+MAX_PADDING = (
+    64  # times the room that a call needs, when bounds are carried over from earlier calls
+)
+LEAST_CAPACITY = 256  # rows of a cache
+
+
+class Axis(NamedTuple):
+    """What the graph says of one of a call's sizes."""
+
+    name: str | None = None  # if it is symbolic
+    is_cache: bool = False  # whether rows are appended along it
+    is_tokens: bool = False  # whether it is the last axis of whole numbers for each item of a batch
+
+
+def rounded(size: int) -> int:
+    """Small sizes go up to a power of two, and larger ones also to halfway between those."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if power > 256 and size <= power * 3 // 4 else power
+
+
+def capacity(size: int) -> int:
+    return LEAST_CAPACITY if size <= LEAST_CAPACITY else max(1 << (size - 1).bit_length(), 1024)
+
+
+def exact(operands: tuple[Operand, ...], sizes: tuple[int, ...]) -> Request:
+    return Request(operands, sizes, (EXACT,) * len(sizes), sizes)
+
+
+def chosen(
+    call: Request,
+    axes: Sequence[Axis],
+    earlier: Sequence[Request],
+    stated: Mapping[str, Sequence[int]],
+    is_tight: bool = False,
+) -> Request:
+    """Returns a request for the call, in which the sizes vary that have differed in earlier ones.
+
+    Unless it is to be tight, it also covers those earlier calls, so that few programs are needed.
+    """
+    sizes, decodes = call.sizes, any(axis.is_cache for axis in axes)
+    histories = list(zip(sizes, *(each.sizes for each in earlier), strict=True))
+    foreseen = _of_decoder(sizes, axes) if decodes else {}
+    for at, (size, axis) in enumerate(zip(sizes, axes, strict=True)):
+        if (listed := stated.get(axis.name or "")) and size <= listed[-1]:
+            foreseen[at] = listed[bisect.bisect_left(listed, size)]
+    own, shared = {}, {}
+    for at, (size, history) in enumerate(zip(sizes, histories, strict=True)):
+        if not 0 < size <= MAX_RANGED or foreseen.get(at) == 1:
+            continue
+        if at in foreseen:
+            own[at] = shared[at] = foreseen[at]
+        elif len(set(history)) > 1 and not (decodes and size == 1):
+            own[at] = rounded(size)
+            shared[at] = max(
+                [
+                    rounded(min(max(history), MAX_RANGED)),
+                    *(e.bounds[at] for e in earlier if e.groups[at] != EXACT),
+                ]
+            )
+    firsts: dict[object, int] = {}
+    groups = tuple(
+        firsts.setdefault((histories[at], own[at], shared[at], axes[at].is_cache), at)
+        if at in own
+        else EXACT
+        for at in range(len(sizes))
+    )
+    is_wasteful = math.prod(shared[at] / own[at] for at in firsts.values()) > MAX_PADDING
+    bounds = own if is_tight or is_wasteful else shared
+    return Request(
+        call.operands, sizes, groups, tuple(bounds.get(*each) for each in enumerate(sizes))
+    )
+
+
+def _of_decoder(sizes: Sequence[int], axes: Sequence[Axis]) -> dict[int, int]:
+    """A decoder's sizes change with its very next call, so they vary from the start."""
+    past = max(size for size, axis in zip(sizes, axes, strict=True) if axis.is_cache)
+    tokens = {at: sizes[at] for at, axis in enumerate(axes) if axis.is_tokens}
+    new = min(tokens.values(), default=1)
+    room = capacity(past + (rounded(new) if past else new))
+    bounds = {at: room for at, axis in enumerate(axes) if axis.is_cache and axis.name}
+    bounds |= {at: room for at, size in tokens.items() if size == past + new > 1}
+    return bounds | {at: rounded(new) for at, size in tokens.items() if past and size == new}

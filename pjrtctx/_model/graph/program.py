@@ -1,0 +1,194 @@
+"""Runs one program of a stage: pads what goes in, cuts what comes out, and reads its checks."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any, Self
+
+import numpy as np
+
+from pjrtctx._compiler.contract import MAX_PASSED, Contract
+from pjrtctx._drivers.buffer import Buffer
+from pjrtctx._formats.onnx.request import Request
+from pjrtctx._formats.onnx.steps import Step
+from pjrtctx._model.loader import Loaded, Loader
+from pjrtctx._runtime import padded
+from pjrtctx._runtime.executable import Launch
+from pjrtctx._runtime.padded import PaddedBuffer
+from pjrtctx._types.dtypes import Array, DType
+from pjrtctx._types.errors import ExecutionError
+
+# While this is set, each step waits for the device, and adds its seconds under its name.
+STEP_SECONDS = ContextVar[dict[str, float] | None]("step_seconds", default=None)
+
+
+def poison() -> str:
+    """Returns the tests' switch: "inputs" spoils the padding of arguments, and "all" any other too."""
+    return os.environ.get("PJRTCTX_POISON_PADDING", "")
+
+
+class Run:
+    """One call of a model, on its way through the steps of its plan."""
+
+    def __init__(self, wants_arrays: bool) -> None:
+        self.wants_arrays = wants_arrays
+        self.reports: list[tuple[Contract, Buffer]] = []
+        self.fresh: dict[int, Array] = {}  # the arrays that nobody else has, by their id
+        self.spares: list[tuple[list[Buffer], Buffer]] = []  # to go back to a pool at the end
+        self.latest: Sequence[Any] = ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        for pool, buffer in self.spares if self.wants_arrays and not error else ():
+            pool[:] = [buffer]
+
+    def check(self) -> None:
+        """Raises for the first check that has failed so far."""
+        reports, self.reports = self.reports, []
+        for contract, report in reports:
+            require(contract, report._download())
+
+    def read(self, value: Any) -> Any:
+        """Returns a value on the host. After a failed check it would mean nothing."""
+        if not isinstance(value, Buffer):
+            return value
+        self.check()
+        return value._download()
+
+    def array(self, value: Any) -> Any:
+        """Returns a result that the caller will own."""
+        if isinstance(value, list):
+            return [each if isinstance(each, dict) else self.array(each) for each in value]
+        is_shared = isinstance(value, np.ndarray) and self.fresh.pop(id(value), None) is None
+        return value.copy() if is_shared else self.read(value)
+
+    def timing(self, step: Step) -> AbstractContextManager[None]:
+        seconds = STEP_SECONDS.get()
+        return (
+            nullcontext()
+            if seconds is None or step.kind not in ("stage", "host")
+            else self._timed(step, seconds)
+        )
+
+    @contextmanager
+    def _timed(self, step: Step, seconds: dict[str, float]) -> Iterator[None]:
+        start, before = time.perf_counter(), sum(seconds.values())
+        yield
+        for each in self.latest:
+            if isinstance(each, Buffer) and not each._deleted:
+                each.wait()
+        name = f"{step.name} for {step.outputs[0]!r}"
+        own = time.perf_counter() - start - (sum(seconds.values()) - before)
+        seconds[name] = seconds.get(name, 0) + own
+
+
+def require(contract: Contract, report: Array) -> None:
+    if report[0] < len(contract.checks):
+        raise ExecutionError(contract.checks[report[0]])
+
+
+class Program:
+    def __init__(self, loader: Loader, request: Request, loaded: Loaded) -> None:
+        assert loaded.info.contract
+        self.request, self.loaded, self.contract = request, loaded, loaded.info.contract
+        self._backend, self._device = loader.backend, loader.device
+        self._has_report = bool(self.contract.checks) or self.contract.is_counted
+        self._is_counted, self._signature = self.contract.is_counted, loaded.info.signature
+        # Fresh pages are slow, so the memory of a cache is used again by the next call.
+        self._pools = defaultdict[int, list[Buffer]](list)
+        self._aliases = dict(getattr(loaded.job.source, "choices").aliases)  # noqa: B009
+
+    def shortcuts(self) -> tuple[Launch[Any], Launch[Any]] | None:
+        """Returns launchers that take a call with exactly this program's shapes, if it has those."""
+        if self.request.is_ranged or self._is_counted or not hasattr(self.loaded, "executable"):
+            return None
+        executable = self.loaded.executable
+        return self._checking(executable._start), self._checking(executable._run)
+
+    def _checking(self, launch: Launch[Any]) -> Launch[Any]:
+        contract = self.contract
+
+        def launch_and_check(values: tuple[Any, ...]) -> Any:
+            if (results := launch(values)) is None:
+                return None
+            require(contract, np.asarray(results[-1]))
+            return results[:-1]
+
+        return launch_and_check if self._has_report else launch
+
+    def __call__(
+        self,
+        arrays: Sequence[Any],
+        terms: Sequence[Any],
+        donated: Sequence[int],
+        run: Run,
+        is_last: bool,
+    ) -> list[Any]:
+        """`terms` are the contract's for this call, and `donated` the arrays that it may consume."""
+        contract, executable = self.contract, self.loaded.executable
+        inputs = [self._fitted(at, each, at in donated) for at, each in enumerate(arrays)]
+        if self.request.is_ranged:
+            inputs.append(vector := np.zeros(MAX_PASSED, np.int32))
+            vector[: len(contract.passed)] = [terms[at] for at in contract.passed]
+        # Only `run` lets the calls of several threads overlap, but it copies the padding too.
+        downloads = is_last and run.wants_arrays and not self._aliases
+        results: list[Any] = list((executable.run if downloads else executable)(*inputs))
+        report = results.pop() if self._has_report else None
+        if report is not None and (downloads or self._is_counted):
+            run.check()
+            require(contract, report := np.asarray(report))
+        elif report is not None:
+            run.reports.append((contract, report))
+        for at, output in self._aliases.items():
+            is_like = results[output].shape == self._signature.inputs[at].shape
+            if is_like and padded.is_addressable(results[output]):
+                run.spares.append((self._pools[at], results[output]))
+        shapes = (
+            tuple(terms[at] if at >= 0 else int(report[~at]) for at in shape)  # type: ignore[index]
+            for shape in contract.outputs
+        )
+        run.latest = results = list(map(self._cut, results, shapes))
+        if downloads:
+            run.fresh.update((id(each), each) for each in results)
+        return results
+
+    def _cut(self, whole: Any, shape: tuple[int, ...]) -> Any:
+        if whole.shape == shape:
+            return whole
+        if isinstance(whole, Buffer):
+            return PaddedBuffer(self._backend, whole, shape)
+        return whole[padded.corner(shape)].copy()
+
+    def _fitted(self, at: int, value: Any, is_donated: bool) -> Any:
+        """Returns an array with the program's extents, which is a copy if the program needs one."""
+        extents, is_buffer = self._signature.inputs[at]._sizes, isinstance(value, Buffer)
+        whole = padded.unwrapped(value) if is_buffer else value
+        is_consumed = at in self._signature.donated
+        if whole.shape == extents and not (is_consumed and is_buffer and not is_donated):
+            return whole
+        if is_buffer and self._device.target != "cpu":
+            return padded.resized(self._backend, value, extents)
+        if is_consumed and not poison() and (spare := _pop(self._pools[at])) is not None:
+            with padded.contents(spare) as memory:
+                padded.copy_into(memory, value)
+            return spare
+        array = _spoilt(extents, value.dtype) if poison() else np.zeros(extents, value.dtype)
+        padded.copy_into(array, value)
+        return array
+
+
+def _pop(pool: list[Buffer]) -> Any:
+    try:
+        return pool.pop()
+    except IndexError:
+        return None
+
+
+def _spoilt(shape: tuple[int, ...], dtype: DType) -> Array:
+    worst = np.iinfo(dtype).max if dtype.kind in "iu" else 1 if "int" in dtype.name else np.nan
+    return np.full(shape, worst, dtype)

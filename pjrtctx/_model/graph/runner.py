@@ -1,0 +1,85 @@
+"""The route of every call to an ONNX model."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from pjrtctx._drivers.buffer import Buffer
+from pjrtctx._formats.onnx import host
+from pjrtctx._formats.onnx.source import OnnxSource
+from pjrtctx._model import symbols
+from pjrtctx._model.binding import Shapes
+from pjrtctx._model.buckets import Buckets
+from pjrtctx._model.graph.plan import Plan
+from pjrtctx._model.graph.program import Run
+from pjrtctx._model.graph.stage import Abstract, Stage
+from pjrtctx._model.loader import Loaded, Loader
+from pjrtctx._model.runner import Runner, decline
+from pjrtctx._runtime import arguments
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx._types.spec import TensorSpec
+
+
+class GraphRunner(Runner):
+    def __init__(self, loader: Loader, buckets: Buckets) -> None:
+        super().__init__(loader, buckets)
+        self.source = cast(OnnxSource, loader.binding.file.source)
+        self.plan = Plan(loader, self.source, buckets.sizes, loader.binding.donated)
+        is_static = not symbols.any_in(self.specs) and not any(
+            s.dtype.hasobject for s in self.specs
+        )
+        if is_static and self.plan.only_stage():
+            self.prepare(tuple(spec._sizes for spec in self.specs))
+        if not (is_static and self.plan.only_stage()):
+            loader.hold_weights()
+
+    def call(self, values: Sequence[Any], on_device: bool) -> tuple[Any, ...]:
+        inputs = list(map(self._checked, values, self.specs))
+        with Run(wants_arrays=not on_device) as run:
+            results = self.plan(inputs, run)
+            self._use(self.plan.only_stage())
+            run.check()
+            if not on_device:
+                return tuple(run.array(each) for each in results)
+        return tuple(map(self._on_device, results))
+
+    def prepare(self, shapes: Shapes, keep: bool = False) -> list[Loaded]:
+        inputs = [Abstract(shape, s.dtype) for shape, s in zip(shapes, self.specs, strict=True)]
+        programs = self.plan.prepare(inputs, keep)[0]
+        keys = [s.step.inputs[at] for s in self.plan.steps[:1] for at in s.step.keys]
+        if keys and not programs:
+            raise ArgumentError(
+                f"the value of {keys[0]!r} decides a shape, so the model is compiled by a call"
+            )
+        self._use(self.plan.only_stage())
+        return programs
+
+    def put(self, values: Sequence[Any]) -> Sequence[Buffer]:
+        return list(map(self._on_device, map(self._checked, values, self.specs)))
+
+    def programs(self) -> list[Loaded]:
+        return [each.loaded for stage in self.plan.stages() for each in stage.programs.all()]
+
+    def native_code(self) -> dict[str, bytes]:
+        native = super().native_code()
+        for stage in self.plan.stages():
+            native.update(
+                stage.catalogue.for_bundle([each.request for each in stage.programs.all()])
+            )
+        return native
+
+    def _use(self, stage: Stage | None) -> None:
+        self.start, self.run = (stage and stage.shortcuts) or (decline, decline)
+
+    def _checked(self, value: Any, spec: TensorSpec) -> Any:
+        declared = self.source.description.declared[spec.name].type
+        if not declared.startswith("tensor(") or spec.dtype == object:
+            return host.given(value, declared, spec)
+        return arguments.checked(value, spec, self.loader.device)
+
+    def _on_device(self, value: Any) -> Any:
+        """Text, sequences and maps stay on the host."""
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return self.loader.backend.put(value, self.loader.device, "a result")
+        return value
