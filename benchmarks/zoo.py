@@ -42,10 +42,22 @@ def voice_detector() -> Path:
     return unpacked_wheel("silero_vad") / "silero_vad/data/silero_vad.onnx"
 
 
-def minilm(name: str = "model") -> Path:
+def from_hub(repository: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx"))
+    return Path(hf_hub_download(repository, file))
+
+
+def minilm(name: str = "model") -> Path:
+    return from_hub("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
+
+
+def piper(suffix: str = "") -> Path:
+    return from_hub("rhasspy/piper-voices", f"en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx{suffix}")
+
+
+def kokoro(name: str = "model") -> Path:
+    return from_hub("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{name}.onnx")
 
 
 def tokens(batch: int, length: int, seed: int = 0) -> dict[str, np.ndarray]:

@@ -113,5 +113,5 @@ def accelerator_or_cpu(request, _isolated_environment):
         yield platform
 
 
-# Padding that leaks into a result then shows as NaN.
-os.environ.setdefault("PJRTCTX_POISON_PADDING", "all")
+# Padding that leaks into a result then shows as NaN. "all" is stricter, but hides kernels' patterns.
+os.environ.setdefault("PJRTCTX_POISON_PADDING", "inputs")

@@ -119,8 +119,12 @@ def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Out
         version = versions.version_for(spec.stablehlo_version)
         compatibility.apply(module, plugin_is_older=version != mlir.stablehlo.get_current_version())
         donated = donation.mark(module, spec.donate, spec.weights, lowered.aliases)
+        if lowered.contract:
+            mlir.functions(module)["main"].attributes["pjrtctx.ranges"] = mlir.ir.UnitAttr.get()
         dump("inlined", module)
         plan, steps, constants = _optimize(module, spec, dump)
+        if lowered.contract:
+            del mlir.functions(module)["main"].attributes["pjrtctx.ranges"]
         xla_options: dict[str, XlaOverride] = {}
         for each in (module, *steps):
             xla_options |= errata.apply(each, spec.stablehlo_version, on_cpu)

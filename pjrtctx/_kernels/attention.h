@@ -1,12 +1,16 @@
 /* softmax(epilogue(q k^T)) v, for each head of each item, without writing the scores out.
 
    The operands are read through their strides, so nothing is transposed beforehand. The result is
-   [items][m][heads][size], which is the order that the next matmul wants. */
+   [items][m][heads][size], which is the order that the next matmul wants. The items, the queries and
+   the keys may each have padding. */
 #pragma once
 
 #define SCORE_ROWS (4 * ROWS) /* that are worked on together, and share each panel of k and v */
+#define FEW_QUERIES 5 /* packing would cost these more than the arithmetic; attention.py has it too */
+#define AT_ONCE 3     /* of those few, which share each row of k and v */
 
 PARAMETERS(Attention, items, heads, m, columns /* the number of keys */, depth, size,
+           group /* the heads that share a head of k and v */, type /* of k and v */, k_scale, clears_nan,
            q_start, q_item, q_head, q_row,
            k_start, k_item, k_head, k_row, k_column,
            v_start, v_item, v_head, v_row, v_column);
@@ -14,44 +18,61 @@ PARAMETERS(Attention, items, heads, m, columns /* the number of keys */, depth, 
 typedef struct {
   Attention p;
   Epilogue epilogue;
-  const float *q, *k, *v;
-  int64_t blocks;
+  const float *q;
+  const char *k, *v;
+  int64_t blocks, m, n; /* the last two are the real numbers of queries and keys */
   atomic_bool is_out_of_memory;
 } AttentionCall;
 
-/* Writes a matrix of `depth` by `n` as panels. */
-static void pack(float *panels, const float *b, int64_t depth, int64_t n, int64_t row, int64_t column) {
+/* Writes a matrix of `depth` by `n` as panels. A narrow one has a stride of 1 on one axis. */
+INLINE void pack(float *panels, const char *b, int64_t depth, int64_t n, int64_t row, int64_t column,
+                 float scale, const int type) {
   for (int64_t first = 0; first < n; first += WIDTH, panels += depth * WIDTH)
     if (column == 1) {
       for (int64_t d = 0; d < depth; d++)
         UNROLLED for (int c = 0; c < WIDTH; c += LANES)
-          store(panels + d * WIDTH + c, load_some(b + d * row + first + c, n - first - c));
-    } else {
+          store(panels + d * WIDTH + c, scale * load_some_weights(type, b, d * row + first + c, n - first - c));
+    } else if (type == FLOAT32) {
       for (int c = 0; c < WIDTH; c++) {
-        const float *source = b + MIN(first + c, n - 1) * column;
-        _Pragma("GCC unroll 4") for (int64_t d = 0; d < depth; d++) panels[d * WIDTH + c] = source[d * row];
+        const float *source = (const float *)b + MIN(first + c, n - 1) * column;
+        _Pragma("GCC unroll 4") for (int64_t d = 0; d < depth; d++) panels[d * WIDTH + c] = scale * source[d * row];
       }
+    } else {
+      for (int c = 0; c < WIDTH; c++)
+        for (int64_t d = 0; d < depth; d += LANES) {
+          Vector part = scale * load_some_weights(type, b, MIN(first + c, n - 1) * column + d, depth - d);
+          for (int lane = 0; lane < MIN(LANES, depth - d); lane++) panels[(d + lane) * WIDTH + c] = part[lane];
+        }
     }
 }
 
-static void attention_task(const void *context, int64_t task) {
-  AttentionCall *call = (AttentionCall *)context;
+/* Turns a row of scores into shares, and returns the factor that makes their sum 1. */
+static float to_shares(const AttentionCall *call, float *scores) {
+  const float factor = call->n ? exponentiate(scores, scores, call->n) : 0;
+  if (factor == factor || !call->p.clears_nan) return factor;
+  memset(scores, 0, call->n * sizeof(float));
+  return 0;
+}
+
+INLINE void attend_by_tiles(AttentionCall *call, int64_t task, const int type) {
   const Attention *p = &call->p;
-  const int64_t block = task % call->blocks, head = task / call->blocks % p->heads;
-  const int64_t item = task / call->blocks / p->heads, n = p->columns, none = 0;
+  const int64_t block = task % call->blocks, head = task / call->blocks % p->heads, own = head / p->group;
+  const int64_t item = task / call->blocks / p->heads, n = call->n, none = 0;
   const int64_t stride = CEILING(n, WIDTH) * WIDTH, padded_size = CEILING(p->size, WIDTH) * WIDTH;
-  float *keys = aligned_alloc(64, CEILING(stride * (p->depth + SCORE_ROWS) + n * padded_size, 16) * 64);
+  float *keys = aligned_alloc(64, CEILING(stride * (p->depth + SCORE_ROWS) + n * padded_size + 1, 16) * 64);
   if (!keys) return (void)(call->is_out_of_memory = true);
   float *scores = keys + stride * p->depth, *values = scores + stride * SCORE_ROWS;
-  pack(keys, call->k + item * p->k_item + head * p->k_head, p->depth, n, p->k_row, p->k_column);
-  pack(values, call->v + item * p->v_item + head * p->v_head, n, p->size, p->v_row, p->v_column);
+  const char *k = call->k + weight_bytes(type, item * p->k_item + own * p->k_head);
+  const char *v = call->v + weight_bytes(type, item * p->v_item + own * p->v_head);
+  pack(keys, k, p->depth, n, p->k_row, p->k_column, as_float(p->k_scale), type);
+  pack(values, v, n, p->size, p->v_row, p->v_column, 1, type);
 
-  const int64_t end = p->m * (block + 1) / call->blocks;
-  for (int64_t first = p->m * block / call->blocks; first < end; first += SCORE_ROWS) {
+  const int64_t end = call->m * (block + 1) / call->blocks;
+  for (int64_t first = call->m * block / call->blocks; first < end; first += SCORE_ROWS) {
     const int64_t rows = MIN(SCORE_ROWS, end - first);
     const float *queries[SCORE_ROWS], *shares[SCORE_ROWS];
     float factors[SCORE_ROWS];
-    Tile tile;
+    Tile tile = {0};
     for (int r = 0; r < rows; r++) {
       queries[r] = call->q + item * p->q_item + head * p->q_head + (first + r) * p->q_row;
       shares[r] = scores + r * stride;
@@ -63,11 +84,11 @@ static void attention_task(const void *context, int64_t task) {
         sum_floats(&(Pass){queries + r, &none, p->depth, 0, p->depth, panel, (const char *)panel}, tile, at.rows);
         finish_tile_into(&call->epilogue, tile, &at, scores + r * stride + column, stride);
       }
-    for (int r = 0; r < rows; r++) factors[r] = exponentiate(shares[r], scores + r * stride, n);
+    for (int r = 0; r < rows; r++) factors[r] = to_shares(call, scores + r * stride);
     for (int64_t column = 0; column < p->size; column += WIDTH)
       for (int64_t r = 0; r < rows; r += ROWS) {
         const float *panel = values + column * n;
-        sum_floats(&(Pass){shares + r, &none, n, 0, n, panel, (const char *)panel}, tile, MIN(ROWS, rows - r));
+        if (n) sum_floats(&(Pass){shares + r, &none, n, 0, n, panel, (const char *)panel}, tile, MIN(ROWS, rows - r));
         for (int i = 0; i < MIN(ROWS, rows - r); i++) {
           float *out = call->epilogue.out + ((item * p->m + first + r + i) * p->heads + head) * p->size;
           UNROLLED for (int c = 0; c < WIDTH; c += LANES)
@@ -78,6 +99,63 @@ static void attention_task(const void *context, int64_t task) {
   free(keys);
 }
 
+/* The queries of all the heads of a group read k and v together, row by row, where those lie. */
+INLINE void attend_by_rows(AttentionCall *call, int64_t task, const int type) {
+  const Attention *p = &call->p;
+  const int64_t shared = p->heads / p->group, n = call->n, stride = CEILING(n, WIDTH) * WIDTH;
+  const int64_t first = task % call->blocks * AT_ONCE, rows = MIN(AT_ONCE, p->group * p->m - first);
+  const int64_t own = task / call->blocks % shared, item = task / call->blocks / shared;
+  const char *k = call->k + weight_bytes(type, item * p->k_item + own * p->k_head);
+  const char *v = call->v + weight_bytes(type, item * p->v_item + own * p->v_head);
+  float *scores = malloc((AT_ONCE * stride + 1) * sizeof(float)), *outs[AT_ONCE], factors[AT_ONCE];
+  if (!scores) return (void)(call->is_out_of_memory = true);
+  const float *queries[AT_ONCE], *shares[AT_ONCE], scale = as_float(p->k_scale);
+  for (int r = 0; r < AT_ONCE; r++) { /* those past `rows` repeat the last */
+    const int64_t at = first + MIN(r, rows - 1), head = own * p->group + at / p->m;
+    queries[r] = call->q + item * p->q_item + head * p->q_head + at % p->m * p->q_row;
+    outs[r] = call->epilogue.out + ((item * p->m + at % p->m) * p->heads + head) * p->size;
+    shares[r] = scores + (at - first) * stride;
+  }
+  for (int64_t column = 0; column < n; column += WIDTH) {
+    Tile tile = {0};
+    for (int64_t c = 0; c < MIN(WIDTH, n - column); c++) {
+      Vector sums[AT_ONCE] = {0};
+      for (int64_t d = 0, key = (column + c) * p->k_column; d < p->depth; d += LANES) {
+        __builtin_prefetch(k + weight_bytes(type, key + d + 16 * p->k_column));
+        __builtin_prefetch(v + weight_bytes(type, (column + c) * p->v_row + d), 0, 2);
+        const Vector part = load_some_weights(type, k, key + d, p->depth - d);
+        UNROLLED for (int r = 0; r < AT_ONCE; r++) sums[r] += part * load_some(queries[r] + d, p->depth - d);
+      }
+      UNROLLED for (int r = 0; r < AT_ONCE; r++) tile[r][c] = sum_of(sums[r]) * scale;
+    }
+    Place at = {(item * p->heads + own * p->group) * p->m + first, column, rows, n - column};
+    finish_tile_into(&call->epilogue, tile, &at, scores + column, stride);
+  }
+  for (int r = 0; r < rows; r++) factors[r] = to_shares(call, scores + r * stride);
+  for (int64_t column = 0; column < p->size; column += 4 * LANES) {
+    Vector sums[AT_ONCE][4] = {0};
+    for (int64_t row = 0; row < n; row++)
+      UNROLLED for (int i = 0; i < 4; i++) {
+        const Vector part = load_some_weights(type, v, row * p->v_row + column + i * LANES, p->size - column - i * LANES);
+        UNROLLED for (int r = 0; r < AT_ONCE; r++) sums[r][i] += part * shares[r][row];
+      }
+    UNROLLED for (int r = 0; r < AT_ONCE; r++)
+      UNROLLED for (int i = 0; i < 4; i++)
+        if (r < rows) store_some(outs[r] + column + i * LANES, sums[r][i] * factors[r], p->size - column - i * LANES);
+  }
+  free(scores);
+}
+
+#define ATTENTION_TASK(name, function)                 \
+  static void name(const void *context, int64_t task) { \
+    AttentionCall *call = (AttentionCall *)context;    \
+    if (call->p.type == FLOAT32) function(call, task, FLOAT32);       \
+    else if (call->p.type == FLOAT16) function(call, task, FLOAT16);  \
+    else function(call, task, BFLOAT16);               \
+  }
+ATTENTION_TASK(tiles_task, attend_by_tiles)
+ATTENTION_TASK(rows_task, attend_by_rows)
+
 /* Operands: the parameters, q, k, v, the epilogue's. */
 static void *attention(FFI_CallFrame *frame) {
   FFI_Buffer **operands = frame->args.args;
@@ -85,12 +163,18 @@ static void *attention(FFI_CallFrame *frame) {
   const Attention *p = memcpy(&call.p, operands[0]->data, sizeof(Attention));
   call.epilogue = read_epilogue(frame, sizeof(Attention), p->columns);
   call.q = (const float *)operands[1]->data + p->q_start;
-  call.k = (const float *)operands[2]->data + p->k_start;
-  call.v = (const float *)operands[3]->data + p->v_start;
-  int64_t heads = p->items * p->heads;
-  int64_t threads = useful_threads(frame, heads * (p->m + 16) * p->columns * (p->depth + p->size + 32));
-  /* Each block packs k and v again, so it should be long. */
-  call.blocks = threads == 1 ? 1 : MIN(CEILING(threads * TASKS_PER_THREAD, heads), CEILING(p->m, 128));
-  parallel_for(frame, threads, heads * call.blocks, attention_task, &call);
+  call.k = (const char *)operands[2]->data + weight_bytes(p->type, p->k_start);
+  call.v = (const char *)operands[3]->data + weight_bytes(p->type, p->v_start);
+  call.m = p->m - call.epilogue.dead[1], call.n = p->columns - call.epilogue.dead[2];
+  int64_t heads = (p->items - call.epilogue.dead[0]) * p->heads;
+  if (!heads || !call.m) return NULL;
+  int64_t threads = useful_threads(frame, heads * (call.m + 16) * call.n * (p->depth + p->size + 32));
+  if (p->m <= FEW_QUERIES) {
+    call.blocks = CEILING(p->group * p->m, AT_ONCE);
+    parallel_for(frame, threads, heads / p->group * call.blocks, rows_task, &call);
+  } else { /* each block packs k and v again, so it should be long */
+    call.blocks = threads == 1 ? 1 : MIN(CEILING(threads * TASKS_PER_THREAD, heads), CEILING(call.m, 128));
+    parallel_for(frame, threads, heads * call.blocks, tiles_task, &call);
+  }
   return call.is_out_of_memory ? out_of_memory(frame) : NULL;
 }

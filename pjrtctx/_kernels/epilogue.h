@@ -14,9 +14,11 @@ CHOICES(Source, NOTHING, NUMBER, SLOT, ARRAY);
 
 /* `index` says which slot or which array, or holds the bits of the number. An array has its value
    for a row and a column at
-       row / item_rows * item_stride + row % item_rows * row_stride + column * column_stride.
+       item / (1 + item_repeats) * item_stride + row % item_rows * row_stride + column * column_stride,
+   where `item` is row / item_rows.
    `addend` holds the bits of the number that MULTIPLY_ADD adds. */
-PARAMETERS(Step, operation, source, index, item_rows, item_stride, row_stride, column_stride, addend);
+PARAMETERS(Step, operation, source, index, item_rows, item_stride, row_stride, column_stride, addend,
+           item_repeats);
 
 typedef float Tile[ROWS][WIDTH] __attribute__((aligned(64)));
 
@@ -25,14 +27,23 @@ typedef struct {
   const Step *steps;
   FFI_Buffer **arrays;
   float *out;
+  int64_t dead[3]; /* the padding at the end of three axes, which each kernel chooses */
 } Epilogue;
 
-/* A call's first operand holds the kernel's parameters, then these two numbers, then the steps.
-   The arrays that the steps read are the last operands. */
+/* A call's first operand holds the kernel's parameters, then this, then the steps. The last operands
+   are the real size of each axis whose room is not 0 here, and then the arrays that the steps read. */
+typedef struct { int64_t step_count, array_count, room[3]; } Header;
+
 static Epilogue read_epilogue(FFI_CallFrame *frame, size_t parameter_bytes, int64_t columns) {
-  const int64_t *counts = (const int64_t *)((char *)frame->args.args[0]->data + parameter_bytes);
-  FFI_Buffer **arrays = frame->args.args + frame->args.size - counts[1];
-  return (Epilogue){counts[0], columns, (const Step *)(counts + 2), arrays, frame->rets.rets[0]->data};
+  const Header *header = (const Header *)((char *)frame->args.args[0]->data + parameter_bytes);
+  FFI_Buffer **arrays = frame->args.args + frame->args.size - header->array_count, **size = arrays;
+  Epilogue epilogue = {header->step_count, columns, (const Step *)(header + 1), arrays, frame->rets.rets[0]->data};
+  for (int axis = 2; axis >= 0; axis--)
+    if (header->room[axis]) {
+      const int64_t real = *(uint32_t *)(*--size)->data;
+      epilogue.dead[axis] = MAX(header->room[axis] - real, 0);
+    }
+  return epilogue;
 }
 
 typedef struct {
@@ -46,8 +57,12 @@ typedef struct {
 
 /* Finds an array's values for a tile. They are read where they lie if they have the tile's form. */
 INLINE Operand array_operand(const Step *step, const float *array, const Place *at, Tile spare) {
-  int64_t row = at->row;
-  if (row >= step->item_rows) array += row / step->item_rows * step->item_stride, row %= step->item_rows;
+  int64_t row = at->row, repeat = 0;
+  if (row >= step->item_rows) {
+    int64_t item = row / step->item_rows;
+    if (step->item_repeats) repeat = item % (1 + step->item_repeats), item /= 1 + step->item_repeats;
+    array += item * step->item_stride, row %= step->item_rows;
+  }
   array += at->column * step->column_stride;
   bool in_one_item = row + (step->row_stride ? ROWS : at->rows) <= step->item_rows;
   if (in_one_item && step->column_stride && at->columns >= WIDTH)
@@ -58,7 +73,8 @@ INLINE Operand array_operand(const Step *step, const float *array, const Place *
     const float *line = array + row * step->row_stride;
     for (int c = 0; c < WIDTH; c += LANES)
       store(spare[r] + c, step->column_stride ? load_some(line + c, at->columns - c) : splat(*line));
-    if (r + 1 < at->rows && ++row == step->item_rows) row = 0, array += step->item_stride;
+    if (r + 1 < at->rows && ++row == step->item_rows && (row = 0, repeat++ == step->item_repeats))
+      repeat = 0, array += step->item_stride;
   }
   return (Operand){spare[0], rows == 1 ? 0 : WIDTH};
 }

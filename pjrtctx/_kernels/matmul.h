@@ -24,7 +24,7 @@ PARAMETERS(Matmul, layout, weight_type, m, n, k, columns,
            group_size, zero_stride,
            /* Row (image, y, x) of `a` starts at these strides. It is taps_y * taps_x runs of k. */
            height, width, image_stride, y_stride, x_stride,
-           taps_y, taps_x, tap_y_stride, tap_x_stride,
+           step_y, step_x /* in pixels */, taps_y, taps_x, tap_y_stride, tap_x_stride,
            /* If there is padding, the image's lines are first copied among zeros. */
            lines, padded_lines, top, line_size, padded_line_size, left,
            /* The image then may also lie with each channel in a plane of its own. */
@@ -36,6 +36,7 @@ typedef struct {
   const float *a, *scales, *zeros;
   const char *b;
   float *padded;
+  int64_t images, height, width; /* the real ones, whose product is then `p.m` */
   int64_t depth, row_blocks, column_blocks, tap_offsets[MAX_TAPS];
 } MatmulCall;
 
@@ -136,25 +137,38 @@ INLINE void expand(const MatmulCall *call, const char *b, int64_t n, int64_t d0,
     case PAIRS: function(__VA_ARGS__, PAIRS); break;           \
   }
 
-static void find_rows(const Matmul *p, const Block *block, const float **starts) {
-  int64_t line = block->m0 / p->width, x = block->m0 % p->width;
-  int64_t image = line / p->height, y = line % p->height;
+/* Finds where each real row starts in `a`, and which row of the result it is. */
+static void find_rows(const MatmulCall *call, const Block *block, const float **starts, int64_t *places) {
+  const Matmul *p = &call->p;
+  int64_t line = block->m0 / call->width, x = block->m0 % call->width;
+  int64_t image = line / call->height, y = line % call->height;
   for (int64_t m = block->m0; m < block->m1; m++) {
     *starts++ = block->a + image * p->image_stride + y * p->y_stride + x * p->x_stride;
-    if (++x == p->width && (x = 0, ++y == p->height)) y = 0, image++;
+    *places++ = block->first_row + (image * p->height + y) * p->width + x;
+    if (++x == call->width && (x = 0, ++y == call->height)) y = 0, image++;
+  }
+}
+
+/* A tile's rows may have padding between them in the result. */
+INLINE void finish_rows(const Epilogue *epilogue, float (*tile)[WIDTH], const int64_t *places, Place at) {
+  for (int64_t first = 0, end = at.rows; first < end; first += at.rows) {
+    at.row = places[first], at.rows = end - first;
+    while (places[first + at.rows - 1] != at.row + at.rows - 1) at.rows--;
+    finish_tile(epilogue, tile + first, &at);
   }
 }
 
 static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
   const Matmul *p = &call->p;
   const float *starts[BLOCK_ROWS];
-  find_rows(p, block, starts);
+  int64_t places[BLOCK_ROWS];
+  find_rows(call, block, starts, places);
   const int64_t rows = block->m1 - block->m0, tiles = CEILING(rows, ROWS), depth = call->depth;
   const int64_t least_rows = rows / tiles, taller_tiles = rows % tiles;
   const bool is_ready = p->layout == PANELS && p->weight_type == FLOAT32;
   const int64_t row_bytes = p->layout == PANELS ? weight_bytes(p->weight_type, WIDTH) : 0;
   _Alignas(64) float expanded[CHUNK][WIDTH];
-  Tile sums[BLOCK_ROWS / ROWS];
+  Tile sums[BLOCK_ROWS / ROWS + 1];
 
   for (int64_t n = block->n0; n < block->n1; n += WIDTH)
     for (int64_t d = 0, count; d < depth; d += count) {
@@ -165,12 +179,12 @@ static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
       Pass pass = {starts, call->tap_offsets + d / p->k, p->k, d % p->k, count,
                    is_ready ? (const float *)b : expanded[0], b + count * row_bytes,
                    CEILING(row_bytes, tiles), d > 0, p->n - n <= LANES};
-      Place at = {block->first_row + block->m0, block->first_column + n, 0, p->n - n};
-      for (int64_t t = 0; t < tiles; t++, at.row += at.rows, pass.a += at.rows) {
+      Place at = {0, block->first_column + n, 0, p->n - n};
+      for (int64_t t = 0; t < tiles; t++, pass.a += at.rows) {
         at.rows = least_rows + (t < taller_tiles);
         float (*tile)[WIDTH] = sums[count == depth ? 0 : t];
         (p->weight_type == PAIRS ? sum_pairs : sum_floats)(&pass, tile, at.rows);
-        if (d + count == depth) finish_tile(&call->epilogue, tile, &at);
+        if (d + count == depth) finish_rows(&call->epilogue, tile, places + (pass.a - starts), at);
         pass.ahead += pass.ahead_stride * count;
       }
     }
@@ -204,18 +218,20 @@ static void matmul_task(const void *context, int64_t task) {
 static void pad_line(const void *context, int64_t index) {
   const MatmulCall *call = context;
   const Matmul *p = &call->p;
-  int64_t image = index / p->padded_lines, line = index % p->padded_lines - p->top;
-  float *padded = call->padded + index * p->padded_line_size;
-  if (line < 0 || line >= p->lines) return (void)memset(padded, 0, 4 * p->padded_line_size);
+  const int64_t *dead = call->epilogue.dead, needed_lines = p->padded_lines - (p->height - call->height) * p->step_y;
+  const int64_t image = index / needed_lines, line = index % needed_lines - p->top;
+  const int64_t channels = p->x_stride / p->step_x, size = p->line_size - dead[2] * channels;
+  const int64_t needed = p->padded_line_size - (p->width - call->width) * p->x_stride;
+  float *padded = call->padded + (image * p->padded_lines + line + p->top) * p->padded_line_size;
+  if (line < 0 || line >= p->lines - dead[1]) return (void)memset(padded, 0, 4 * needed);
   memset(padded, 0, 4 * p->left);
-  if (!p->planes) memcpy(padded + p->left, call->a + (image * p->lines + line) * p->line_size, 4 * p->line_size);
+  if (!p->planes) memcpy(padded + p->left, call->a + (image * p->lines + line) * p->line_size, 4 * size);
   for (int64_t plane = 0, planes = p->planes; plane < planes; plane++) {
-    const int64_t width = p->line_size / planes;
-    const float *source = call->a + ((image * planes + plane) * p->lines + line) * width;
+    const float *source = call->a + ((image * planes + plane) * p->lines + line) * (p->line_size / planes);
     float *target = padded + p->left + plane;
-    _Pragma("GCC unroll 4") for (int64_t x = 0; x < width; x++) target[x * planes] = source[x];
+    _Pragma("GCC unroll 4") for (int64_t x = 0, width = size / planes; x < width; x++) target[x * planes] = source[x];
   }
-  memset(padded + p->left + p->line_size, 0, 4 * (p->padded_line_size - p->left - p->line_size));
+  memset(padded + p->left + size, 0, 4 * (needed - p->left - size));
 }
 
 /* Operands: the parameters, a, b, the layer if any, scales and zeros if any, the epilogue's. */
@@ -224,6 +240,10 @@ static void *matmul(FFI_CallFrame *frame) {
   MatmulCall call;
   const Matmul *p = memcpy(&call.p, (*operand++)->data, sizeof(Matmul));
   call.epilogue = read_epilogue(frame, sizeof(Matmul), p->columns);
+  call.images = p->m / (p->height * p->width) - call.epilogue.dead[0];
+  call.height = MAX(p->height - call.epilogue.dead[1] / p->step_y, 0);
+  call.width = MAX(p->width - call.epilogue.dead[2] / p->step_x, 0);
+  if (!(call.p.m = call.images * call.height * call.width)) return NULL;
   call.a = (*operand++)->data;
   call.b = (*operand++)->data;
   if (p->layers) {
@@ -240,7 +260,7 @@ static void *matmul(FFI_CallFrame *frame) {
   int64_t threads = useful_threads(frame, p->items * (p->m + 8) * p->n * (call.depth + 16));
   if (p->is_for_winograd && convolve_by_winograd(frame, &call, threads)) return NULL;
   if (p->lines) {
-    int64_t lines = p->m / (p->height * p->width) * p->padded_lines;
+    int64_t lines = call.images * (p->padded_lines - (p->height - call.height) * p->step_y);
     call.padded = frame->rets.rets[1]->data;
     parallel_for(frame, lines * p->padded_line_size < 16384 ? 1 : threads, lines, pad_line, &call);
     call.a = call.padded;

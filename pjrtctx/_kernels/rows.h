@@ -1,8 +1,9 @@
 /* Reductions, softmax and normalisation, which each go through an array row by row. */
 #pragma once
 
-/* An array is [rows][length][columns] for a reduction, and [rows][columns] for the others. */
-PARAMETERS(Rows, rows, length, columns, combination, is_centred, epsilon);
+/* An array is [rows][length][columns] for a reduction, and [rows][columns] for the others. The length
+   of the one, and the rows of the others, are [images][height][width], and may have padding. */
+PARAMETERS(Rows, rows, length, columns, height, width, combination, is_centred, epsilon);
 
 #define RUN 64 /* terms are summed in runs of this many, which keeps the rounding small */
 
@@ -10,8 +11,12 @@ typedef struct {
   Rows p;
   Epilogue epilogue;
   const float *x;
-  int64_t rows_per_task;
+  int64_t rows_per_task, lines, height, width; /* the last three are the real ones */
 } RowsCall;
+
+INLINE int64_t line_start(const RowsCall *call, int64_t line) {
+  return (line / call->height * call->p.height + line % call->height) * call->p.width;
+}
 
 INLINE Vector neutral(const int combination) {
   return splat(combination == SUM ? 0 : combination == LARGEST ? -INFINITY : INFINITY);
@@ -34,15 +39,16 @@ INLINE float reduce_row(const float *x, int64_t length, const int combination) {
   return all[0];
 }
 
-INLINE void reduce_columns(const Rows *p, const float *x, float *out, int64_t count, const int combination) {
+INLINE void reduce_columns(const RowsCall *call, const float *x, float *out, int64_t count, const int combination) {
   Vector none = neutral(combination), totals[4] = {none, none, none, none};
-  for (int64_t at = 0; at < p->length;) {
-    Vector parts[4] = {none, none, none, none};
-    for (int64_t end = MIN(at + RUN, p->length); at < end; at++)
-      UNROLLED for (int i = 0; i < 4; i++)
-        parts[i] = combine(combination, parts[i], load_some(x + at * p->columns + i * LANES, count - i * LANES), none);
-    UNROLLED for (int i = 0; i < 4; i++) totals[i] = combine(combination, totals[i], parts[i], none);
-  }
+  for (int64_t line = 0, columns = call->p.columns; line < call->lines; line++)
+    for (int64_t at = line_start(call, line), last = at + call->width; at < last;) {
+      Vector parts[4] = {none, none, none, none};
+      for (int64_t end = MIN(at + RUN, last); at < end; at++)
+        UNROLLED for (int i = 0; i < 4; i++)
+          parts[i] = combine(combination, parts[i], load_some(x + at * columns + i * LANES, count - i * LANES), none);
+      UNROLLED for (int i = 0; i < 4; i++) totals[i] = combine(combination, totals[i], parts[i], none);
+    }
   UNROLLED for (int i = 0; i < 4; i++) store_some(out + i * LANES, totals[i], count - i * LANES);
 }
 
@@ -54,9 +60,13 @@ INLINE void reduce_part(const RowsCall *call, int64_t task, const int combinatio
   for (int64_t row = first; row < end; row++) {
     const float *x = call->x + row * p->length * p->columns + column;
     float *out = call->epilogue.out + row * p->columns + column;
-    if (p->columns == 1) *out = reduce_row(x, p->length, combination);
-    else if (count == 4 * LANES) reduce_columns(p, x, out, 4 * LANES, combination);
-    else reduce_columns(p, x, out, count, combination);
+    if (p->columns == 1) {
+      Vector total = neutral(combination);
+      for (int64_t line = 0; line < call->lines; line++)
+        total = combine(combination, total, splat(reduce_row(x + line_start(call, line), call->width, combination)), total);
+      *out = total[0];
+    } else if (count == 4 * LANES) reduce_columns(call, x, out, 4 * LANES, combination);
+    else reduce_columns(call, x, out, count, combination);
   }
   finish_in_place(&call->epilogue, (Place){first, column, end - first, count});
 }
@@ -129,9 +139,10 @@ static float sum_of_squares(const float *x, int64_t length, float mean) {
 static void normalize_task(const void *context, int64_t task) {
   const RowsCall *call = context;
   const int64_t columns = call->p.columns, end = MIN((task + 1) * call->rows_per_task, call->p.rows);
-  for (int64_t row = task * call->rows_per_task; row < end; row += ROWS) {
+  for (int64_t real = task * call->rows_per_task, rows; real < end; real += rows) {
+    const int64_t row = line_start(call, real / call->width) + real % call->width;
     const float *x = call->x + row * columns;
-    const int64_t rows = MIN(ROWS, end - row);
+    rows = MIN(MIN(ROWS, end - real), call->width - real % call->width);
     float means[ROWS], factors[ROWS];
     for (int r = 0; r < rows; r++) {
       means[r] = call->p.is_centred ? reduce_row(x + r * columns, columns, SUM) / columns : 0;
@@ -154,6 +165,10 @@ static void *by_rows(FFI_CallFrame *frame, void (*body)(const void *, int64_t), 
   const Rows *p = memcpy(&call.p, frame->args.args[0]->data, sizeof(Rows));
   call.epilogue = read_epilogue(frame, sizeof(Rows), p->columns);
   call.x = frame->args.args[1]->data;
+  const int64_t *dead = call.epilogue.dead;
+  call.height = p->height - dead[1], call.width = p->width - dead[2];
+  call.lines = ((p->length ? p->length : p->rows) / (p->height * p->width) - dead[0]) * call.height;
+  if (!p->length && !(call.p.rows = call.lines * call.width)) return NULL;
   int64_t threads = useful_threads(frame, p->rows * MAX(p->length, 1) * p->columns * cost);
   int64_t rows = CEILING(p->rows, threads * TASKS_PER_THREAD);
   call.rows_per_task = p->rows > threads * ROWS ? CEILING(rows, ROWS) * ROWS : rows;

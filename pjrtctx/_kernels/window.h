@@ -11,7 +11,7 @@ typedef struct {
   Window p;
   Epilogue epilogue;
   const float *image, *weights; /* [taps_y][taps_x][columns] */
-  int64_t lines_per_task;
+  int64_t lines, lines_per_task, image_height, image_width, height, width; /* the real ones */
   float padding[WIDTH];
 } WindowCall;
 
@@ -29,7 +29,7 @@ INLINE void window_tile(const WindowCall *call, const float *image, int64_t y, i
   EACH_VECTOR tile[r][h] = load(call->padding);
   for (int64_t tap_y = 0; tap_y < p->taps_y; tap_y++) {
     int64_t line = y * p->stride_y + tap_y * p->dilation_y - p->top;
-    bool is_outside = line < 0 || line >= p->image_height;
+    bool is_outside = line < 0 || line >= call->image_height;
     for (int64_t tap_x = 0; tap_x < p->taps_x; tap_x++) {
       if (combination == WEIGHTED_SUM) {
         const float *tap = call->weights + (tap_y * p->taps_x + tap_x) * p->columns + at->column;
@@ -41,7 +41,7 @@ INLINE void window_tile(const WindowCall *call, const float *image, int64_t y, i
       const int64_t stride = is_outside ? 0 : step;
       UNROLLED for (int r = 0; r < ROWS; r++) {
         const float *source = is_plain ? first + r * stride : first;
-        if (!is_plain && !is_outside && (uint64_t)(pixel + r * p->stride_x) < (uint64_t)p->image_width)
+        if (!is_plain && !is_outside && (uint64_t)(pixel + r * p->stride_x) < (uint64_t)call->image_width)
           source = image + (offset + r * step);
         UNROLLED for (int h = 0; h < 2; h++)
           tile[r][h] = combine(combination, tile[r][h],
@@ -54,13 +54,13 @@ INLINE void window_tile(const WindowCall *call, const float *image, int64_t y, i
 
 INLINE void window_line(const WindowCall *call, int64_t line, const int combination) {
   const Window *p = &call->p;
-  const float *image = call->image + line / p->height * p->image_height * p->image_width * p->columns;
-  const int64_t y = line % p->height, span = (ROWS - 1) * p->stride_x + (p->taps_x - 1) * p->dilation_x;
-  for (int64_t x = 0; x < p->width; x += ROWS) {
+  const float *image = call->image + line / call->height * p->image_height * p->image_width * p->columns;
+  const int64_t y = line % call->height, span = (ROWS - 1) * p->stride_x + (p->taps_x - 1) * p->dilation_x;
+  for (int64_t x = 0; x < call->width; x += ROWS) {
     int64_t first = x * p->stride_x - p->left;
-    bool is_inside = first >= 0 && first + span < p->image_width;
+    bool is_inside = first >= 0 && first + span < call->image_width;
     for (int64_t column = 0; column < p->columns; column += WIDTH) {
-      Place at = {line * p->width + x, column, MIN(ROWS, p->width - x), p->columns - column};
+      Place at = {(line / call->height * p->height + y) * p->width + x, column, MIN(ROWS, call->width - x), p->columns - column};
       Tile sums;
       if (is_inside && at.columns >= WIDTH) window_tile(call, image, y, x, &at, sums, combination, true);
       else if (at.columns >= WIDTH) window_tile(call, image, y, x, &(Place){.column = column, .columns = WIDTH}, sums, combination, false);
@@ -72,7 +72,7 @@ INLINE void window_line(const WindowCall *call, int64_t line, const int combinat
 
 static void window_task(const void *context, int64_t task) {
   const WindowCall *call = context;
-  int64_t end = MIN((task + 1) * call->lines_per_task, call->p.images * call->p.height);
+  int64_t end = MIN((task + 1) * call->lines_per_task, call->lines);
   for (int64_t line = task * call->lines_per_task; line < end; line++)
     switch (call->p.combination) {
       case WEIGHTED_SUM: window_line(call, line, WEIGHTED_SUM); break;
@@ -90,8 +90,12 @@ static void *window(FFI_CallFrame *frame) {
   call.image = operands[1]->data;
   call.weights = p->combination == WEIGHTED_SUM ? operands[2]->data : NULL;
   for (int c = 0; c < WIDTH; c++) call.padding[c] = as_float(p->start);
-  int64_t lines = p->images * p->height;
-  int64_t threads = useful_threads(frame, lines * p->width * p->columns * (2 * p->taps_y * p->taps_x + 16));
+  const int64_t *dead = call.epilogue.dead;
+  call.image_height = p->image_height - dead[1], call.height = p->height - dead[1] / p->stride_y;
+  call.image_width = p->image_width - dead[2], call.width = p->width - dead[2] / p->stride_x;
+  const int64_t lines = call.lines = (p->images - dead[0]) * call.height;
+  if (lines <= 0 || call.width <= 0) return NULL;
+  int64_t threads = useful_threads(frame, lines * call.width * p->columns * (2 * p->taps_y * p->taps_x + 16));
   call.lines_per_task = CEILING(lines, threads * TASKS_PER_THREAD);
   parallel_for(frame, threads, CEILING(lines, call.lines_per_task), window_task, &call);
   return NULL;

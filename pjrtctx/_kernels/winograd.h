@@ -51,13 +51,13 @@ INLINE void transform_output(const Vector *m, int in, Vector *y, int out) {
 
 static void transform_patches(const Winograd *w, int64_t first, int64_t end) {
   const Matmul *p = &w->call->p;
-  const int64_t channels = w->channels, height = p->lines ? p->lines : p->padded_lines;
-  const int64_t width = p->line_size / channels;
+  const int64_t channels = w->channels, lines = p->lines ? p->lines : p->padded_lines;
+  const int64_t *dead = w->call->epilogue.dead, height = lines - dead[1], width = p->line_size / channels - dead[2];
   for (int64_t patch = first; patch < end; patch++) {
     const int64_t line = patch / w->across;
     const int64_t top = line % w->down * 4 - p->top, left = patch % w->across * 4 - p->left / channels;
     const bool is_inside = top >= 0 && top + 6 <= height && left >= 0 && left + 6 <= width;
-    const float *image = w->call->a + line / w->down * height * p->line_size;
+    const float *image = w->call->a + line / w->down * lines * p->line_size;
     float *out = w->patches + (patch - w->origin) * channels;
     for (int64_t c = 0; c < channels; c += LANES) {
       Vector d[6], half[36];
@@ -136,7 +136,7 @@ static void finish_panel(const void *context, int64_t task) {
   for (int64_t t = 0, run; t < count; t += run) {
     int64_t line = (first + t) / w->across, x = (first + t) % w->across * 4, y = line % w->down * 4;
     run = MIN(count - t, w->across - x / 4);
-    for (int64_t i = 0, pixels = MIN(4 * run, p->width - x); i < MIN(4, p->height - y); i++)
+    for (int64_t i = 0, pixels = MIN(4 * run, w->call->width - x); i < MIN(4, w->call->height - y); i++)
       for (int64_t at = 0; at < pixels; at += ROWS) {
         Place place = {(line / w->down * p->height + y + i) * p->width + x + at, n, MIN(ROWS, pixels - at), p->n - n};
         finish_tile(&w->call->epilogue, (const float (*)[WIDTH])lines[i][4 * t + at], &place);
@@ -170,8 +170,8 @@ static void convolve_block(const void *context, int64_t block) {
 static bool convolve_by_winograd(FFI_CallFrame *frame, const MatmulCall *call, int64_t threads) {
   const Matmul *p = &call->p;
   atomic_bool has_failed = false;
-  Winograd w = {call, p->x_stride, CEILING(p->width, 4), CEILING(p->height, 4), .has_failed = &has_failed};
-  int64_t lines = p->m / (p->height * p->width) * w.down, panels = CEILING(p->n, WIDTH);
+  Winograd w = {call, p->x_stride, CEILING(call->width, 4), CEILING(call->height, 4), .has_failed = &has_failed};
+  int64_t lines = call->images * w.down, panels = CEILING(p->n, WIDTH);
   w.count = lines * w.across;
   w.blocks = CEILING(w.count, PATCH_BLOCK);
   if (w.blocks >= 2 * threads) { /* then each thread's patches stay in its own cache */

@@ -1,5 +1,6 @@
 """Compares a graph's results with ONNX Runtime's, and shrinks a graph whose results differ."""
 
+import os
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +29,7 @@ def difference(platform, folder, tried):
     """Returns what is wrong with our results for a `Case`, or None."""
     (path := Path(folder, "model.onnx")).unlink(missing_ok=True)
     path.write_bytes(tried.model)
+    os.environ["PJRTCTX_POISON_PADDING"] = ("inputs", "all")[len(tried.model) % 2]
     try:
         model = platform.load(path)
         ours = [model.run(**feed) for feed in tried.feeds]

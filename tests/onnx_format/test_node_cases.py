@@ -66,7 +66,8 @@ def with_ranges(model, room):
 @pytest.mark.sampled(29)
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("sizes", ["exact", "ranged"])
-def test_a_node_case(accelerator_or_cpu, tmp_path, name, sizes):
+def test_a_node_case(accelerator_or_cpu, tmp_path, name, sizes, monkeypatch):
+    monkeypatch.setenv("PJRTCTX_POISON_PADDING", "all")
     case, path = CASES[name], tmp_path / "model.onnx"
     graph, bounds = with_ranges(case.model, 3) if sizes == "ranged" else (case.model, None)
     path.write_bytes(graph.SerializeToString())

@@ -1,23 +1,29 @@
 """Hands a matmul, a softmax and another matmul to the kernel in attention.h."""
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 from pjrtctx._compiler.ir import arrays, matmuls, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
-from pjrtctx._compiler.ir.mlir import Operation, Value, ir
-from pjrtctx._compiler.kernels import call, epilogue, rows
-from pjrtctx._compiler.kernels.expressions import Fields
+from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
+from pjrtctx._compiler.kernels import call, epilogue, live, rows
+from pjrtctx._compiler.kernels.expressions import Fields, bits
+from pjrtctx._compiler.kernels.live import Span
 from pjrtctx._compiler.kernels.strides import View
 
-LEAST_QUERIES = 6  # with fewer, packing the keys and values costs more than the arithmetic
+FEW_QUERIES = 5  # attention.h has the same number
+
+_TYPES = {"f32": "FLOAT32", "f16": "FLOAT16", "bf16": "BFLOAT16"}
 
 
 class _Second(NamedTuple):
     op: Operation
     shares: Side
     values: Side
+    keys: Value | None  # their real number
+    clears_nan: bool
 
 
 def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
@@ -25,7 +31,7 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
         return
     q, k = matmuls.sides(op)
     items, m, n, depth = q.size(q.batch), q.size(q.free), k.size(k.free), q.size(q.contracted)
-    if m < LEAST_QUERIES or not items * n * depth:
+    if not items * m * n * depth:
         return
     fused = epilogue.following(op.result, n)
     second = _second_matmul(fused.result, constants)
@@ -34,23 +40,31 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
     v, heads = second.values, q.size(q.batch[-1:])
     if v.size(v.batch[-1:]) != heads or not (size := v.size(v.free)):
         return
-    fields: Fields = {
-        "items": items // heads,
-        "heads": heads,
-        "m": m,
-        "columns": n,
-        "depth": depth,
-        "size": size,
-    }
+    with ir.InsertionPoint(op):
+        value, sizes = live.unmasked(q.value, [*q.batch, *q.free])
+        q = q._replace(value=value)
+    with ir.InsertionPoint(second.op):
+        v = v._replace(value=live.unmasked(v.value, [*v.batch, *v.free, *v.contracted])[0])
+    if (cache := _cache(k, v, heads, m <= FEW_QUERIES)) is None and m <= FEW_QUERIES:
+        return
+    fields: Fields = {"items": items // heads, "heads": heads, "m": m, "columns": n}
+    fields |= {"depth": depth, "size": size, "clears_nan": second.clears_nan}
+    spans = [_span(q, q.batch[:-1], sizes), _span(q, q.free, sizes), Span(n, second.keys)]
     with mlir.rewriting(second.op.result) as redirect:
-        operands = []
-        for name, side, axes in (("q", q, q[2:]), ("k", k, k[:1:-1]), ("v", v, v[:1:-1])):
-            base, start, strides = _strided(side, *axes, needs_plain_rows=name == "q")
-            keys = ("start", "item", "head", "row", "column")[: 4 if name == "q" else 5]
-            fields |= {f"{name}_{key}": n for key, n in zip(keys, (start, *strides), strict=False)}
-            operands.append(base)
+        keys, values, group = cache or (_copied(k, k.contracted, k.free), _copied(v, v.contracted, v.free), 1)
+        queries = _arranged(View.of(q.value), q, q.free, q.contracted, 1)
+        if queries is None or queries.strides[-1] != 1:
+            queries = _copied(q, q.free, q.contracted)
+        for name, (view, strides) in zip("qkv", (queries, keys, values), strict=True):
+            names = ("start", "item", "head", "row", "column")[: 4 if name == "q" else 5]
+            fields |= {
+                f"{name}_{key}": n for key, n in zip(names, (view.start, *strides), strict=False)
+            }
+        fields |= {"group": group, "k_scale": bits(keys.view.scale)}
+        fields["type"] = _TYPES[str(keys.view.base.type.element_type)]
+        operands = [each.view.base for each in (queries, keys, values)]
         type = ir.RankedTensorType.get([items // heads, m, heads, size], ir.F32Type.get())
-        result = call.create("attention", fields, operands, fused, [type])
+        result = call.create("attention", fields, operands, fused, [type], spans)
         shares_first = second.shares.value == second.op.operands[0]
         moved = arrays.transpose(result, [0, 2, 1, 3] if shares_first else [0, 2, 3, 1])
         redirect(arrays.reshape(moved, second.op.result.type.shape))
@@ -63,7 +77,9 @@ def _is_float32(op: Operation) -> bool:
 
 def _second_matmul(scores: Value, constants: ConstantAnalysis) -> _Second | None:
     """Finds the matmul that is the only user of the softmax of `scores`."""
-    if len(users := mlir.users(scores)) != 2:
+    last = [scores.type.rank - 1]
+    bare, sizes = live.masks(masked := live.after_masks(scores), last, -math.inf)
+    if bare != scores or len(users := mlir.users(scores := masked)) != 2:
         return None
     value = next((each.result for each in users if each.name == "stablehlo.subtract"), None)
     for name in ("stablehlo.exponential", "stablehlo.divide"):
@@ -73,26 +89,79 @@ def _second_matmul(scores: Value, constants: ConstantAnalysis) -> _Second | None
     if value is None or (x := rows.softmax_input(value)) is None or x != scores:
         return None
     columns = scores.type.shape[-1]
-    while len(users := mlir.users(value)) == 1 and users[0].name == "stablehlo.reshape":
+    cleared = _without_nan(value)
+    value = cleared or value
+    while (
+        len(users := mlir.users(value := live.after_masks(value))) == 1
+        and users[0].name == "stablehlo.reshape"
+    ):
         value = users[0].result
     if len(users) != 1 or not matmuls.is_ordinary(op := users[0], constants) or not _is_float32(op):
         return None
     shares, values = matmuls.sides(op)[:: 1 if op.operands[0] == value else -1]
     is_plain = shares.lies_as(*shares[1:]) and shares.size(shares.contracted) == columns
     return (
-        _Second(op, shares, values)
+        _Second(op, shares, values, sizes.get(last[0]), cleared is not None)
         if is_plain and op.block == scores.owner.operation.block
         else None
     )
 
 
-def _strided(
-    side: Side, rows: list[int], columns: list[int], needs_plain_rows: bool
-) -> tuple[Value, int, list[int]]:
-    """Returns an array, and where in it the side's [items, heads, rows, columns] lie."""
+def _without_nan(x: Value) -> Value | None:
+    """Finds `where(isnan(x), 0, x)`, which PyTorch writes for rows in which every key is masked."""
+    users = set(mlir.users(x))
+    choice = next((op for op in users if op.name == "stablehlo.select"), None)
+    test = choice and mlir.producer(choice.operands[0], "stablehlo.compare")
+    if not choice or not test or users != {choice, test} or set(test.operands) != {x}:
+        return None
+    direction = stablehlo.ComparisonDirectionAttr(test.attributes["comparison_direction"]).value
+    is_match = direction == "NE" and arrays.splat(choice.operands[1]) == 0
+    return choice.result if is_match and len(mlir.users(test.result)) == 1 else None
+
+
+def _span(side: Side, axes: list[int], sizes: live.Sizes) -> Span:
+    found = live.spans(side.value, axes, sizes)
+    return found[0] if len(found) == 1 else Span(side.size(axes))
+
+
+class _Operand(NamedTuple):
+    view: View
+    strides: list[int]  # of its items, heads, rows and columns
+
+
+def _arranged(
+    view: View, side: Side, rows: list[int], columns: list[int], group: int
+) -> _Operand | None:
+    """With a `group` above 1, that many heads in a row must be the same."""
     groups = side.batch[:-1], side.batch[-1:], rows, columns
-    order, shape = [axis for group in groups for axis in group], list(map(side.size, groups))
-    view = View.of(side.value).transposed(order).reshaped(shape)
-    if view is None or (needs_plain_rows and view.strides[-1] != 1):
-        return side.arranged(*groups), 0, [math.prod(shape[at + 1 :]) for at in range(4)]
-    return view.base, view.start, view.strides
+    items, heads, *rest = map(side.size, groups)
+    view = view.transposed([axis for each in groups for axis in each])
+    strides = view.strides([items, heads // group, group, *rest])
+    if strides is None or (group > 1 and strides[2]):
+        return None
+    return _Operand(view, [*strides[:2], *strides[3:]])
+
+
+def _copied(side: Side, rows: list[int], columns: list[int]) -> _Operand:
+    groups = side.batch[:-1], side.batch[-1:], rows, columns
+    shape = list(map(side.size, groups))
+    strides = [math.prod(shape[at + 1 :]) for at in range(4)]
+    return _Operand(View.whole(side.arranged(*groups)), strides)
+
+
+def _cache(k: Side, v: Side, heads: int, is_few: bool) -> tuple[_Operand, _Operand, int] | None:
+    """Returns the keys and values where they lie, and the number of heads that share each."""
+    for widens, group in product((True, False), range(heads, 0, -1)):
+        if heads % group:
+            continue
+        keys = _arranged(View.of(k.value, widens, scales=True), k, k.contracted, k.free, group)
+        values = _arranged(View.of(v.value, widens), v, v.contracted, v.free, group)
+        if (
+            keys
+            and values
+            and keys.view.base.type.element_type == values.view.base.type.element_type
+        ):
+            is_by_token = keys.strides[2] == values.strides[3] == 1
+            if is_by_token or (not is_few and arrays.has_type(keys.view.base, "f32")):
+                return keys, values, group
+    return None

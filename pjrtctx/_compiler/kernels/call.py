@@ -9,6 +9,7 @@ from pjrtctx._compiler.ir.mlir import Operation, Type, Value, ir
 from pjrtctx._compiler.kernels import epilogue
 from pjrtctx._compiler.kernels.epilogue import Epilogue
 from pjrtctx._compiler.kernels.expressions import Fields
+from pjrtctx._compiler.kernels.live import Span
 from pjrtctx._kernels import native
 from pjrtctx._kernels.native import RESERVED_PREFIX
 
@@ -19,6 +20,7 @@ def replace(
     parameters: Fields,
     operands: Sequence[Value],
     scratch: Sequence[Type] = (),
+    spans: Sequence[Span] = (),
 ) -> None:
     """Makes `handler` compute `result`, which it sees as a matrix of `parameters["columns"]`.
 
@@ -30,17 +32,26 @@ def replace(
     with mlir.rewriting(last) as redirect:
         element = ir.Type.parse("i32" if arrays.has_type(last, "i32") else "f32")
         types = [ir.RankedTensorType.get(last.type.shape, element), *scratch]
-        redirect(mlir.convert(create(handler, parameters, operands, fused, types), last.type))
+        redirect(
+            mlir.convert(create(handler, parameters, operands, fused, types, spans), last.type)
+        )
     # They stay in the program until the pass ends, but no other kernel may take them for its own.
     for op in reversed(fused.operations):
         detach(op)
 
 
 def create(
-    handler: str, parameters: Fields, operands: Sequence[Value], fused: Epilogue, types: list[Type]
+    handler: str,
+    parameters: Fields,
+    operands: Sequence[Value],
+    fused: Epilogue,
+    types: list[Type],
+    spans: Sequence[Span] = (),
 ) -> Value:
     steps, read = fused.build()
     numbers = [*native.struct(handler, **parameters), len(steps), len(read)]
+    numbers += [0 if span.size is None else span.room for span in spans] + [0] * (3 - len(spans))
+    read = [span.size for span in spans if span.size is not None] + read
     numbers += [number for step in steps for number in native.struct("Step", **step)]
     dense = ir.DenseElementsAttr.get(np.array(numbers, np.int64))
     described = mlir.create("stablehlo.constant", [], [dense.type], value=dense).result

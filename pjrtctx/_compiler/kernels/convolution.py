@@ -6,7 +6,7 @@ from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
-from pjrtctx._compiler.kernels import call, matmul, packing
+from pjrtctx._compiler.kernels import call, live, matmul, packing
 from pjrtctx._compiler.kernels.expressions import Fields
 from pjrtctx._compiler.kernels.packing import Weight
 from pjrtctx._compiler.kernels.window import MAX_TAPS, Window
@@ -26,9 +26,11 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
     if window.taps[0] * window.taps[1] // merged > MAX_TAPS:
         return
     with ir.InsertionPoint(op):
+        image, sizes = live.unmasked(image, range(image.type.rank - 1), 0)
+        spans, is_whole = live.of_image(image, sizes), _is_whole(image)
         side = Side.of(kernel, [], list(range(kernel.type.rank - 1)))
         weight = packing.find(side, constants)
-        if groups == 1 and matmul.is_integer(op, weight):
+        if groups == 1 and matmul.is_integer(op, image, weight):
             fields, operands = packing.in_pairs(weight, run=inputs)
             image, inputs = matmul.in_pairs(image), (inputs + 1) // 2
         elif matmul.is_float(op):
@@ -44,9 +46,7 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
     is_packed = groups == 1 and (fields["layout"], fields["weight_type"]) == ("PANELS", "FLOAT32")
     # Winograd's transforms round, so they would spoil a sum of whole numbers.
     fields["is_for_winograd"] = (
-        is_packed
-        and _suits_winograd(window, image.type.shape[0], inputs, outputs)
-        and not _is_whole(op.operands[0])
+        is_packed and _suits_winograd(window, image.type.shape[0], inputs, outputs) and not is_whole
     )
     size = image.type.shape[0] * int(fields["image_stride"])
     source, order = arrays.untransposed(image)
@@ -55,7 +55,7 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
         image = source  # a picture, which the kernel transposes as it pads it
         fields |= {"planes": source.type.shape[1], "lines": window.image[0]}
     scratch = [ir.RankedTensorType.get([size], ir.F32Type.get())] if fields["lines"] else []
-    call.replace(op.result, "matmul", fields, [image, *operands], scratch)
+    call.replace(op.result, "matmul", fields, [image, *operands], scratch, spans)
 
 
 def _is_whole(image: Value) -> bool:
@@ -91,6 +91,8 @@ def _rows(window: Window, image: Value, channels: int, merged: int) -> Fields:
         "image_stride": padded_lines * line,
         "y_stride": window.strides[0] * line,
         "x_stride": window.strides[1] * channels,
+        "step_y": window.strides[0],
+        "step_x": window.strides[1],
         "taps_y": window.taps[0],
         "taps_x": window.taps[1] // merged,
         "tap_y_stride": window.dilations[0] * line,

@@ -5,7 +5,7 @@ import math
 from pjrtctx._compiler.ir import arrays
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
-from pjrtctx._compiler.kernels import call, matmul, rows
+from pjrtctx._compiler.kernels import call, live, matmul, rows
 from pjrtctx._compiler.kernels.expressions import Fields, bits
 from pjrtctx._compiler.kernels.window import Window
 
@@ -21,8 +21,10 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
     )
     if is_depthwise and channels >= LEAST_CHANNELS and matmul.is_float(op):
         with ir.InsertionPoint(op):
-            operands = [arrays.cast(each, "f32") for each in op.operands]
-        call.replace(op.result, "window", _fields(window, op.result, "WEIGHTED_SUM", 0), operands)
+            image, sizes = live.unmasked(op.operands[0], range(op.result.type.rank - 1), 0)
+            operands = [arrays.cast(each, "f32") for each in (image, op.operands[1])]
+        fields = _fields(window, op.result, "WEIGHTED_SUM", 0)
+        call.replace(op.result, "window", fields, operands, spans=live.of_image(image, sizes))
 
 
 def rewrite_pool(op: Operation, constants: ConstantAnalysis) -> None:
@@ -30,10 +32,11 @@ def rewrite_pool(op: Operation, constants: ConstantAnalysis) -> None:
     if combination in ("SUM", "LARGEST") and op.result not in constants:
         window = Window.of_pool(op)
         if window and op.result.type.shape[-1] >= LEAST_CHANNELS:
-            fields = _fields(
-                window, op.result, combination, 0 if combination == "SUM" else -math.inf
-            )
-            call.replace(op.result, "window", fields, [op.operands[0]])
+            start = 0 if combination == "SUM" else -math.inf
+            with ir.InsertionPoint(op):
+                image, sizes = live.unmasked(op.operands[0], range(op.result.type.rank - 1), start)
+            fields = _fields(window, op.result, combination, start)
+            call.replace(op.result, "window", fields, [image], spans=live.of_image(image, sizes))
 
 
 def _fields(window: Window, result: Value, combination: str, start: float) -> Fields:

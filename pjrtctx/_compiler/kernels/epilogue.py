@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pjrtctx._compiler.ir import arrays, mlir, rounding
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
-from pjrtctx._compiler.kernels import expressions
+from pjrtctx._compiler.kernels import expressions, live
 from pjrtctx._compiler.kernels.expressions import Fields, Node
 
 MAX_OPERATIONS = 80  # enough for the exact GELU, as JAX writes it
@@ -83,7 +83,7 @@ def _node(
     if name == "convert":
         is_to_float = arrays.has_type(operands[0], "i32") and arrays.has_type(op.result, "f32")
         return Node("TO_FLOAT", nodes[operands[0]]) if is_to_float else None
-    if name not in expressions.FORMULAS:
+    if name not in expressions.FORMULAS or live.mask_of(op):  # which is for the next kernel
         return None
     inputs = []
     for position, value in enumerate(operands):
@@ -144,3 +144,8 @@ def _accesses(value: Value, size: int, columns: int) -> Iterator[Access]:
                 "column_stride": by_column,
             }
             yield Access(value, varying, strides)
+    # A mask for attention has the same rows for each head of an item.
+    if len(shape) == 4 and split == 3 and varying == long_axes - {1}:
+        by_head: Fields = {"item_rows": shape[2], "item_stride": shape[2] * columns}
+        by_head |= {"row_stride": columns, "column_stride": 1, "item_repeats": shape[1] - 1}
+        yield Access(value, varying, by_head)

@@ -4,8 +4,9 @@ from pjrtctx._compiler.ir import arrays, matmuls, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
-from pjrtctx._compiler.kernels import call, packing
+from pjrtctx._compiler.kernels import call, live, packing
 from pjrtctx._compiler.kernels.expressions import Fields
+from pjrtctx._compiler.kernels.live import Span
 from pjrtctx._compiler.kernels.packing import FLOATS, Weight
 
 LEAST_WORK = 4096  # multiplications; XLA fuses smaller matmuls with their neighbours
@@ -23,7 +24,9 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
         return
     with ir.InsertionPoint(op):
         weight, result = packing.find(right, constants), op.result
-        if is_integer(op, weight):
+        value, sizes = live.unmasked(left.value, [*left.batch, *left.free])
+        left, spans = left._replace(value=value), live.spans(value, left.free, sizes) * (items == 1)
+        if is_integer(op, value, weight):
             a = arrays.reshape(left.arranged(*left[1:]), [items * m, k])
             a, k_in_words = in_pairs(a), (k + 1) // 2
             fields, operands = packing.in_pairs(weight, run=k)
@@ -34,19 +37,22 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
             fields, operands = right_side(weight, right)
         else:
             return
-    fields |= {"m": m, "n": n, "k": k_in_words, "columns": n, "image_stride": k_in_words}
+    fields |= {"m": m, "n": n, "k": k_in_words, "columns": n}
     fields |= {"items": items, "a_item_stride": m * k_in_words, "item_rows": m}
-    fields |= {"height": 1, "width": 1, "taps_y": 1, "taps_x": 1}
-    call.replace(result, "matmul", fields, [a, *operands])
+    _, height, width = (span.room for span in [*spans, *[Span(1)] * 3][:3])
+    fields |= {"height": height, "width": width, "taps_y": 1, "taps_x": 1}
+    fields |= {"x_stride": k_in_words, "y_stride": width * k_in_words}
+    fields |= {"image_stride": height * width * k_in_words, "step_y": 1, "step_x": 1}
+    call.replace(result, "matmul", fields, [a, *operands], spans=spans)
 
 
 def is_float(op: Operation) -> bool:
     return all(arrays.has_type(value, *FLOATS) for value in (*op.operands, op.result))
 
 
-def is_integer(op: Operation, weight: Weight) -> bool:
+def is_integer(op: Operation, left: Value, weight: Weight) -> bool:
     """Returns whether `op` multiplies bytes, less their zero points, and sums in 32 bits."""
-    left = arrays.untransposed(op.operands[0])[0]
+    left = arrays.untransposed(left)[0]
     difference = mlir.producer(left, "stablehlo.subtract")
     parts = difference.operands if difference else [left]
     is_exact = arrays.has_type(op.result, "i32") and all(map(packing.is_byte, parts))

@@ -6,8 +6,9 @@ from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation, Value
 from pjrtctx._compiler.ir.patterns import Op
-from pjrtctx._compiler.kernels import call
+from pjrtctx._compiler.kernels import call, live
 from pjrtctx._compiler.kernels.expressions import Fields, bits
+from pjrtctx._compiler.kernels.live import Span
 
 LEAST_COLUMNS = 8
 LEAST_REDUCED = 1024  # elements; XLA fuses a smaller reduction with its neighbours
@@ -41,6 +42,7 @@ def rewrite_reduction(op: Operation, constants: ConstantAnalysis) -> None:
     if (kind := combination(op)) is None or op.result in constants:
         return
     x = op.operands[0]
+    x = live.masks(x, set(range(x.type.rank)) - set(arrays.listed(op, "dimensions")))[0]
     shape, long = x.type.shape, arrays.long_axes(x)
     reduced = [axis for axis in long if axis in arrays.listed(op, "dimensions")]
     if (
@@ -51,13 +53,16 @@ def rewrite_reduction(op: Operation, constants: ConstantAnalysis) -> None:
         return
     rows, columns = math.prod(shape[: reduced[0]]), math.prod(shape[reduced[-1] + 1 :])
     length = math.prod(shape) // rows // columns
+    bare, sizes = live.masks(x, reduced, arrays.splat(op.operands[1]))
+    if spans := live.spans(x, reduced, sizes):
+        x = bare
     # XLA would fuse the arithmetic before a reduction into it, and not write that array out.
     is_written = (
         mlir.producer(x, *arrays.ELEMENTWISE, *arrays.MOVES[:1]) is None or len(mlir.users(x)) > 1
     )
     if is_written and (columns >= LEAST_COLUMNS or (columns == 1 and length >= 4 * LEAST_COLUMNS)):
         fields: Fields = {"rows": rows, "length": length, "columns": columns, "combination": kind}
-        call.replace(op.result, "reduce", fields, [x])
+        _replace(op, "reduce", fields, x, spans or [Span(length)])
 
 
 def softmax_input(result: Value) -> Value | None:
@@ -71,7 +76,7 @@ def softmax_input(result: Value) -> Value | None:
 
 def rewrite_softmax(op: Operation, constants: ConstantAnalysis) -> None:
     if op.result not in constants and (x := softmax_input(op.result)) is not None:
-        call.replace(op.result, "softmax", _fields(x), [x])
+        _replace(op, "softmax", _fields(x), x, [])
 
 
 def rewrite_normalization(op: Operation, constants: ConstantAnalysis) -> None:
@@ -109,8 +114,19 @@ def rewrite_normalization(op: Operation, constants: ConstantAnalysis) -> None:
             "is_centred": x != centred,
             "epsilon": bits(arrays.splat(epsilon) or 0),
         }
-        call.replace(op.result, "normalize", fields, [x])
+        total = Op("divide", "total", "count").match(arrays.unreshaped(variance))
+        reduction = total and mlir.producer(arrays.unreshaped(total["total"]))
+        axes = range(x.type.rank - 1)
+        sizes = live.masks(reduction.operands[0], axes)[1] if reduction else {}
+        _replace(op, "normalize", fields, x, live.spans(x, axes, sizes))
         return
+
+
+def _replace(op: Operation, handler: str, fields: Fields, x: Value, spans: list[Span]) -> None:
+    """The spans divide the length of a reduction, and the rows of anything else."""
+    spans = [*[Span(1)] * 3, *(spans or [Span(int(fields["rows"]))])][-3:]
+    fields |= {"height": spans[1].room, "width": spans[2].room}
+    call.replace(op.result, handler, fields, [x], spans=spans)
 
 
 def _is(value: Value, other: Value | None) -> bool:
@@ -143,7 +159,8 @@ def _reduced(value: Value | None, kind: str, like: Value) -> Value | None:
     if not op or combination(op) != kind or op.operands[0].type != like.type:
         return None
     reduced = set(arrays.listed(op, "dimensions")).intersection(arrays.long_axes(like))
-    return op.operands[0] if reduced == {like.type.rank - 1} else None
+    x = live.masks(op.operands[0], range(like.type.rank - 1))[0]
+    return x if reduced == {like.type.rank - 1} else None
 
 
 def _averaged(value: Value | None, like: Value) -> Value | None:

@@ -56,7 +56,9 @@ def operands(
     is_open_clip = kind == "Clip" and sum(each is not None for each in inputs) < 3
     if is_open_clip and not isinstance(inputs[0], Widened):  # its type gives the missing bound
         return list(map(narrowed, inputs))
-    if kind == "BitCast" or (operator and operator.is_structural):
+    if kind == "GroupQueryAttention":  # whose caches are updated in place
+        return [narrowed(x) if at in (3, 4) else widened(x) for at, x in enumerate(inputs)]
+    if kind in ("Append", "BitCast") or (operator and operator.is_structural):
         return list(map(narrowed, inputs))
     stays_narrow = operator and (operator.is_movement or (operator.is_product and not on_cpu))
     if stays_narrow and not any(isinstance(each, Widened) for each in inputs):

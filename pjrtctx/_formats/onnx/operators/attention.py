@@ -28,10 +28,19 @@ def _split_heads(x: Value, heads: int) -> Value:
     return jnp.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)).swapaxes(1, 2)
 
 
+def _repeated(x: Value, heads: int) -> Value:
+    batch, own, *rest = x.shape
+    return jnp.broadcast_to(x[:, :, None], (batch, own, heads // own, *rest)).reshape(
+        batch, heads, *rest
+    )
+
+
 def _attend(q: Value, k: Value, v: Value, scale: float, adjust: Callable[[Value], Value]) -> Value:
     """Returns [batch, length, heads * size]. Several heads of `q` may share one of `k` and `v`."""
     batch, heads, length, size = q.shape
-    grouped = widened(q).reshape(batch, k.shape[1], -1, size)
+    if sizes.varies(length):  # the heads of a group cannot then be laid end to end
+        k, v = (_repeated(x, heads) for x in (k, v))
+    grouped = widened(q).reshape(batch, k.shape[1], heads // k.shape[1] * length, size)
     scores = jnp.matmul(grouped, widened(k).mT) * (scale or size**-0.5)
     shares = jnp.softmax(adjust(scores.reshape(batch, heads, length, -1)))[..., : k.shape[2]]
     y = jnp.matmul(shares.reshape(scores.shape), widened(v)).reshape(batch, heads, length, -1)
@@ -245,6 +254,7 @@ def group_query_attention(
 
     def appended(past: Value, new: Value) -> Value:
         past = new[:, :, :0] if past is None else past
+        new = new.astype(past.dtype)
         if past.shape[2] + length == total:
             past = append(past, jnp.full_like(new, 0), axis=2)
         elif past.shape[2] < total:

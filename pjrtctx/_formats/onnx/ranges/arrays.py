@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial, reduce
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -144,15 +144,19 @@ def filled(x: Value, padding: Any, axes: Iterable[int] | None = None) -> Value:
     if not isinstance(x, Ranged):
         return x
     listed = range(x.ndim) if axes is None else sorted(axis % x.ndim for axis in axes)
-    is_real = [
-        lax.broadcasted_iota(np.int32, x.array.shape, axis) < x.shape[axis].value
-        for axis in listed
-        if isinstance(x.shape[axis], Size)
-    ]
-    if not is_real:
-        return x.array
-    fill = jnp.broadcast_to(jnp.asarray(padding, x.dtype), x.array.shape)
-    return lax.select(reduce(operator.and_, is_real), x.array, fill)
+    array, fill = x.array, jnp.asarray(padding, x.dtype)
+    for axis in (axis for axis in listed if isinstance(x.shape[axis], Size)):
+        # _compiler/kernels/live.py knows this form by its uint32, which no ONNX Range has.
+        is_real = lax.iota(np.uint32, array.shape[axis]) < x.shape[axis].value.astype(np.uint32)
+        mask = lax.broadcast_in_dim(is_real, array.shape, [axis])
+        array = lax.select(mask, array, lax.broadcast(fill, array.shape))
+    return array
+
+
+def announced(x: Value, padding: Any, axes: Iterable[int]) -> Value:
+    """Does what `filled` does. For our kernels it masks every axis, which tells them its size."""
+    tells = any(size.ledger.tells_kernels for size in x.shape if isinstance(size, Size))
+    return filled(x, padding, None if tells else axes)
 
 
 def meet(*axes: tuple[Dim, int], broadcasts: bool = False) -> tuple[Dim, int]:

@@ -16,6 +16,7 @@ from pjrtctx._formats.onnx.ranges.arrays import (
     Ranged,
     Value,
     aligned,
+    announced,
     any_ranged,
     axes_of,
     broadcast_axes,
@@ -178,7 +179,9 @@ def _reduction(
         if not isinstance(x, Ranged):
             return function(x, axis, keepdims=keepdims, **options)
         axes = _axes(x, axis)
-        y = function(filled(x, identity(x.dtype), axes), axis, keepdims=keepdims, **options)
+        is_by_row = axes == [x.ndim - 1] and not sizes.varies(x.shape[-1])  # as a layer norm is
+        array = (announced if is_by_row else filled)(x, identity(x.dtype), axes)
+        y = function(array, axis, keepdims=keepdims, **options)
         kept = ((at, size) for at, size in enumerate(x.shape) if keepdims or at not in axes)
         return ranged(y, [1 if at in axes else size for at, size in kept])
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pjrtctx._formats.onnx.ranges import live, movement, sizes
+from pjrtctx._formats.onnx.ranges import movement, sizes
 from pjrtctx._formats.onnx.ranges.arrays import (
     Ranged,
     Value,
+    announced,
     any_ranged,
     axes_of,
     elementwise,
@@ -53,7 +54,7 @@ def _windows(
         sizes.require(set(spread) == {1})
         x = movement.pad(x, [(0, 0)] * first + [(n, 0) for n, _ in padding], constant_values=fill)
         padding = [(0, after) for _, after in padding]
-    return filled(x, fill, masked), [(n, sizes.bound(after)) for n, after in padding], counts
+    return announced(x, fill, masked), [(n, sizes.bound(after)) for n, after in padding], counts
 
 
 def conv_general_dilated(
@@ -76,7 +77,7 @@ def conv_general_dilated(
     if counts is None:
         return y
     shape = [x.shape[0], y.shape[1], *counts]
-    return ranged(live.marked(y, shape), shape)
+    return ranged(y, shape)
 
 
 def pool(
@@ -105,7 +106,7 @@ def pool(
     if counts is None:
         return y
     shape = [*x.shape[:2], *counts]
-    return ranged(live.marked(y, shape), shape)
+    return ranged(y, shape)
 
 
 def top_k(keys: Value, k: Dim, last: Any) -> Value:

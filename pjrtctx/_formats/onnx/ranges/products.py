@@ -6,9 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from pjrtctx._formats.onnx.ranges import live
 from pjrtctx._formats.onnx.ranges.arrays import (
+    Ranged,
     Value,
+    announced,
     any_ranged,
     axes_of,
     broadcast_axes,
@@ -25,11 +26,15 @@ def matmul(a: Value, b: Value, **options: Any) -> Value:
     left, right, inner = axes_of(a), axes_of(b), -min(b.ndim, 2)
     depth, batch = meet(left[-1], right[inner]), broadcast_axes(left[:-2], right[:-2])
     rows, columns = left[-2:-1], right[-1:] if b.ndim > 1 else []
-    x = fitted_to(ranged(filled(a, 0, [-1]), a.shape), [*batch, *rows, depth])
-    y = fitted_to(ranged(filled(b, 0, [inner]), b.shape), [*batch, depth, *columns])
-    shape = [size for size, _ in (*batch, *rows, *columns)]
-    product = jnp.matmul(x, y, **options)
-    return ranged(product if any_ranged(b) else live.marked(product, shape), shape)
+    x = announced(_met(a, [*batch, *rows, depth]), 0, [-1])
+    y = filled(_met(b, [*batch, depth, *columns]), 0, [inner])
+    return ranged(jnp.matmul(x, y, **options), [size for size, _ in (*batch, *rows, *columns)])
+
+
+def _met(x: Value, axes: Sequence[tuple[Any, int]]) -> Value:
+    """Returns an operand with the extents that it shares with the other."""
+    array = fitted_to(x, axes)
+    return Ranged(array, x.shape) if isinstance(x, Ranged) else x
 
 
 def einsum(equation: str, *operands: Value) -> Value:

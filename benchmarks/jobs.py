@@ -1,0 +1,63 @@
+"""Times whole jobs from the start of a process, beside ONNX Runtime on the same inputs.
+
+The decoders need the exported files that docs/benchmarks.md describes, in --exports.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import zoo
+
+JOBS = {
+    "minilm": lambda exports: ("embeddings", zoo.minilm()),
+    "minilm-int8": lambda exports: ("embeddings", zoo.minilm("model_quantized")),
+    "ocr": lambda exports: ("ocr", zoo.ocr("detection"), zoo.ocr("recognition")),
+    "smollm2": lambda exports: ("decoder", exports / "smol/model.onnx"),
+    "smollm2-int4": lambda exports: ("decoder", exports / "smol4/model.onnx"),
+    "t5": lambda exports: ("merged_decoder", exports / "t5"),
+    "piper": lambda exports: ("piper", zoo.piper()),
+    "kokoro": lambda exports: ("kokoro", zoo.kokoro()),
+}
+
+
+def timed(runtime, job, paths, folder):
+    """Returns the seconds, the peak bytes and the results of a new process."""
+    script, output = Path(__file__).with_name("workloads.py"), Path(folder, "results.npy")
+    command = [sys.executable, script, runtime, job, output, *paths]
+    start = time.perf_counter()
+    peak = subprocess.check_output(command, env=os.environ | {"PJRTCTX_CACHE_DIR": folder})
+    return time.perf_counter() - start, int(peak), np.load(output)
+
+
+def compare(name, exports, rounds):
+    job, *paths = JOBS[name](exports)
+    with tempfile.TemporaryDirectory() as folder:
+        cold = timed("pjrtctx.onnx", job, paths, folder)[0]
+        runs = [
+            [timed(runtime, job, paths, folder) for runtime in ("pjrtctx.onnx", "onnxruntime")]
+            for _ in range(rounds)
+        ]
+    ours, theirs = (sorted(each, key=lambda run: run[0])[(rounds - 1) // 2] for each in zip(*runs, strict=True))
+    gap = abs(ours[2] - theirs[2]).max() if ours[2].shape == theirs[2].shape else np.inf
+    print(
+        f"{name}: {ours[0]:.1f} s warm, {ours[0] / theirs[0]:.2f} of ONNX Runtime's {theirs[0]:.1f} s; "
+        f"{cold - ours[0]:.1f} s more when cold; {ours[1] / theirs[1]:.2f} of its peak memory; "
+        f"results differ by {gap / abs(theirs[2]).max():.1e} of the largest",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", metavar="job", help=f"any of {', '.join(JOBS)}")
+    parser.add_argument("--exports", type=Path, default=Path("exports"))
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    for each in options.jobs or JOBS:
+        compare(each, options.exports, options.rounds)
