@@ -43,7 +43,9 @@ def compare(name, exports, rounds):
             [timed(runtime, job, paths, folder) for runtime in ("pjrtctx.onnx", "onnxruntime")]
             for _ in range(rounds)
         ]
-    ours, theirs = (sorted(each, key=lambda run: run[0])[(rounds - 1) // 2] for each in zip(*runs, strict=True))
+    ours, theirs = (
+        sorted(each, key=lambda run: run[0])[(rounds - 1) // 2] for each in zip(*runs, strict=True)
+    )
     gap = abs(ours[2] - theirs[2]).max() if ours[2].shape == theirs[2].shape else np.inf
     print(
         f"{name}: {ours[0]:.1f} s warm, {ours[0] / theirs[0]:.2f} of ONNX Runtime's {theirs[0]:.1f} s; "

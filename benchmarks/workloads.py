@@ -78,7 +78,10 @@ def decoder(ort, path):
 def merged_decoder(ort, folder):
     """The same for an encoder, and a decoder that branches on `use_cache_branch`."""
     encoder = session(ort, Path(folder, "encoder_model.onnx"))
-    model, random = session(ort, Path(folder, "decoder_model_merged.onnx")), np.random.default_rng(0)
+    model, random = (
+        session(ort, Path(folder, "decoder_model_merged.onnx")),
+        np.random.default_rng(0),
+    )
     names = [each.name.replace("present", "past_key_values") for each in model.get_outputs()[1:]]
     tokens = []
     for length in PROMPTS:
@@ -103,7 +106,9 @@ def sentences():
 def piper(ort, path):
     """Twelve sentences of different lengths, without noise."""
     model, scales = session(ort, path), np.float32([0, 1, 0])
-    feeds = ({"input": x, "input_lengths": np.array(x.shape[1:]), "scales": scales} for x in sentences())
+    feeds = (
+        {"input": x, "input_lengths": np.array(x.shape[1:]), "scales": scales} for x in sentences()
+    )
     return np.concatenate([model.run(None, feed)[0].ravel() for feed in feeds])
 
 

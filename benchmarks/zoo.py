@@ -53,7 +53,9 @@ def minilm(name: str = "model") -> Path:
 
 
 def piper(suffix: str = "") -> Path:
-    return from_hub("rhasspy/piper-voices", f"en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx{suffix}")
+    return from_hub(
+        "rhasspy/piper-voices", f"en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx{suffix}"
+    )
 
 
 def kokoro(name: str = "model") -> Path:

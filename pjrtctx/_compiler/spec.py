@@ -1,6 +1,7 @@
 """What goes into the passes and what comes out. Importing this needs no jaxlib."""
 
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -116,3 +117,8 @@ def no_entry_point(functions: Iterable[str], wanted: str | None) -> str:
         f"no function is named main, or is plainly the entry point. The functions are: {listed}. "
         "Choose one with load(path, function=NAME) or --function"
     )
+
+
+def first_site(calls: Sequence[KernelCall]) -> int:
+    """Returns the number of a program's first call of a kernel, which tells programs apart."""
+    return zlib.crc32(repr(list(map(tuple, calls))).encode()) << 24

@@ -43,6 +43,7 @@ static Epilogue read_epilogue(FFI_CallFrame *frame, size_t parameter_bytes, int6
       const int64_t real = *(uint32_t *)(*--size)->data;
       epilogue.dead[axis] = MAX(header->room[axis] - real, 0);
     }
+  prefer_huge_pages(frame);
   return epilogue;
 }
 

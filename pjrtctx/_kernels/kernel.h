@@ -54,6 +54,9 @@ typedef struct { int64_t site, start, end; } Timing;
 int64_t take_timings(const Timing **timings);
 int64_t nanoseconds(void);
 
+/* Asks for huge pages under a call's large results. */
+void prefer_huge_pages(FFI_CallFrame *frame);
+
 #define TASKS_PER_THREAD 4
 
 /* How many threads are worth waking for about this many multiplications. */

@@ -191,7 +191,7 @@ static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
 }
 
 static bool has_few_rows(const Matmul *p) {
-  bool is_plain = p->taps_y * p->taps_x == 1 && p->height * p->width == 1 && p->weight_type != PAIRS;
+  bool is_plain = p->taps_y * p->taps_x == 1 && p->height * p->width == 1;
   return is_plain && p->m <= (p->layout == PANELS ? 1 : p->layout == BY_ROW ? 4 : 24);
 }
 

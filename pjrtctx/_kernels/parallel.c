@@ -6,6 +6,8 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include <sys/mman.h>
+
 #include "kernel.h"
 
 #define WORK_PER_THREAD 100000 /* multiplications, below which sharing costs more than it saves */
@@ -121,5 +123,20 @@ void parallel_for(FFI_CallFrame *frame, int64_t threads, int64_t count,
   pthread_mutex_unlock(&lock);
   for (int spins = 0; job.working; spins++) spins < 200 ? relax() : (void)sched_yield();
   callers--;
+}
+
+#define HUGE_PAGE ((uintptr_t)2 << 20)
+
+/* The plugin maps its large buffers afresh for each run, so each of their pages faults once. */
+void prefer_huge_pages(FFI_CallFrame *frame) {
+#ifdef MADV_HUGEPAGE
+  for (int64_t at = 0; at < frame->rets.size; at++) {
+    const FFI_Buffer *result = frame->rets.rets[at];
+    uintptr_t bytes = sizeof(float), start = (uintptr_t)result->data;
+    for (int64_t axis = 0; axis < result->rank; axis++) bytes *= result->dims[axis];
+    const uintptr_t first = CEILING(start, HUGE_PAGE) * HUGE_PAGE, end = (start + bytes) / HUGE_PAGE * HUGE_PAGE;
+    if (first < end) madvise((void *)first, end - first, MADV_HUGEPAGE);
+  }
+#endif
 }
 #endif

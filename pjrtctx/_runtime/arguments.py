@@ -57,6 +57,9 @@ def convert(value: Any, spec: TensorSpec, device: Device) -> Buffer | Array:
 
 def checked(value: Any, spec: TensorSpec, device: Device) -> Buffer | Array:
     """Does what `convert` does, but leaves a Buffer its padding."""
+    is_plain = type(value) is np.ndarray and value.dtype is spec.dtype and value.flags.carray
+    if is_plain and fits(value.shape, spec):
+        return value  # type: ignore[no-any-return]
     what = f"argument {spec.name!r}"
     if not isinstance(value, Buffer) or value._is_split:
         return on_host(value, spec, what)

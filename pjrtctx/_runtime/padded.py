@@ -2,10 +2,10 @@
 
 import ctypes
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
-from typing import Self
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache, cached_property, lru_cache
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,7 +21,8 @@ from pjrtctx._types.options import CompileOptions
 
 Shape = tuple[int, ...]
 
-MAX_RESIZERS = 256
+MAX_RESIZERS, MAX_REMEMBERED = 256, 1024
+THREAD_BYTES, MAX_THREADS = 2**20, 4  # one core cannot copy as fast as memory allows
 
 
 class PaddedBuffer(Buffer):
@@ -48,8 +49,8 @@ class PaddedBuffer(Buffer):
             self._exported.delete()
 
     def _download(self) -> Array:
-        with contents(self.whole) as array:
-            return array[corner(self.shape)].copy()
+        copy_all([(array := np.empty(self.shape, self.dtype), self)])
+        return array
 
     def _compact(self) -> Buffer:
         return resized(self._backend, self, self.shape)
@@ -66,8 +67,9 @@ class PaddedBuffer(Buffer):
         self._exported._unpin()
 
 
-def corner(shape: Sequence[int]) -> tuple[slice, ...]:
-    return tuple(map(slice, shape))
+@lru_cache(MAX_REMEMBERED)
+def corner(shape: Shape) -> Any:
+    return *map(slice, shape), ...
 
 
 def unwrapped(buffer: Buffer) -> Buffer:
@@ -80,33 +82,51 @@ def is_addressable(buffer: Buffer) -> bool:
     return buffer.device.target == "cpu" and is_plain and 0 not in buffer.shape
 
 
-@contextmanager
-def contents(buffer: Buffer) -> Iterator[Array]:
-    """Waits, and yields a Buffer's own memory if it is addressable, and otherwise a copy."""
-    if not is_addressable(buffer):
-        yield buffer._download()
-        return
-    size = math.prod(buffer.shape) * buffer.dtype.itemsize
-    memory = (ctypes.c_char * size).from_address(buffer._pin())
+@lru_cache(MAX_REMEMBERED)
+def _memory(address: int, shape: Shape, dtype: DType) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+
+
+def copy_all(pairs: Sequence[tuple[Buffer | Array, Buffer | Array]], threads: int = 1) -> None:
+    """Writes each value to the start of an array, or of an addressable Buffer that nobody else has."""
+    pinned, parts = [], []
+
+    def contents(x: Buffer | Array) -> Array:
+        if isinstance(x, np.ndarray) or not is_addressable(x):
+            return np.asarray(x)
+        address = x._pin()
+        pinned.append(x)
+        return _memory(address, x.shape, x.dtype)
+
+    def copy(share: Sequence[tuple[Array, Array]]) -> None:
+        for target, source in share:
+            target[...] = source
+
     try:
-        yield np.frombuffer(memory, buffer.dtype).reshape(buffer.shape)
+        for target, value in pairs:
+            part = corner(value.shape)
+            parts.append((contents(target)[part], contents(getattr(value, "whole", value))[part]))
+        count = min(sum(source.nbytes for _, source in parts) // THREAD_BYTES, threads, MAX_THREADS)
+        others = [_copiers().submit(copy, parts[at::count]) for at in range(1, count)]
+        try:
+            copy(parts[:: max(count, 1)])
+        finally:
+            wait(others)
     finally:
-        buffer._unpin()
+        for each in pinned:
+            each._unpin()
 
 
-def copy_into(target: Array, value: Buffer | Array) -> None:
-    part = corner(value.shape)
-    if not isinstance(value, Buffer):
-        target[part] = value
-        return
-    with contents(unwrapped(value)) as source:
-        target[part] = source[part]
+@cache
+def _copiers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MAX_THREADS, "pjrtctx-copy")
 
 
 def resized(backend: Backend, buffer: Buffer, extents: Shape) -> Buffer:
     """Returns a new Buffer that starts with these values. They do not leave their device."""
     if buffer.device.target == "cpu":
-        copy_into(array := np.zeros(extents, buffer.dtype), buffer)
+        copy_all([(array := np.zeros(extents, buffer.dtype), buffer)])
         return backend.client.upload(array, buffer.device)
     whole = unwrapped(buffer)
     key = whole.shape, extents, whole.dtype, whole.device

@@ -63,7 +63,7 @@ def benchmark(
                 with phase("call"):
                     model.run(*args, **kwargs)
     repeats = min(len(seconds), TRACED_CALLS)
-    calls_made = [call for each in model._runner.programs() for call in each.info.kernel_calls]
+    calls_made = [each.info.kernel_calls for each in model._runner.programs()]
     kernels = by_kernel(lambda: model.run(*args, **kwargs), calls_made, repeats)
     steps = _by_step(lambda: model.run(*args, **kwargs), repeats)
     if trace:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pjrtctx._compiler.spec import KernelCall
+from pjrtctx._compiler.spec import KernelCall, first_site
 from pjrtctx._kernels import _native
 
 
 def by_kernel(
-    run: Callable[[], object], calls: Sequence[KernelCall], count: int
+    run: Callable[[], object], programs: Sequence[Sequence[KernelCall]], count: int
 ) -> list[dict[str, Any]]:
     """Returns rows with the mean milliseconds of `count` runs, the largest first.
 
@@ -20,6 +20,8 @@ def by_kernel(
     to the operations that make the next kernel's operands.
     """
     totals, visits = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+
+    calls = dict(sorted(pair for own in programs for pair in enumerate(own, first_site(own))))
 
     def note(kernel: str, detail: str, nanoseconds: int) -> None:
         totals[kernel, detail] += max(nanoseconds, 0)
@@ -33,12 +35,17 @@ def by_kernel(
             finished = time.monotonic_ns()
         finally:
             timings = np.frombuffer(_native.set_profiling(False), np.int64).reshape(-1, 3)
+        last = -1
         for site, start, end in sorted(timings.tolist(), key=lambda timing: timing[1]):
-            call = calls[min(site, len(calls) - 1)]  # another thread may be running another model
+            if (call := calls.get(site)) is None:  # another thread is running another model
+                continue
+            last = site
             note("XLA", call.before or "between kernels", start - latest)
             note(call.kernel, call.shapes, end - max(start, latest))
             latest = max(latest, end)
-        note("XLA", calls[-1].before or "returning the results", finished - latest)
+        ends = (call for site, call in calls.items() if site > last and not call.kernel)
+        before = next(ends).before if last >= 0 else ""
+        note("XLA", before or "returning the results", finished - latest)
     return [
         {
             "kernel": kernel,

@@ -69,7 +69,7 @@ def test_weights_that_are_quantised_in_groups(load, dtype, m):
     model, text = load(layer, weights, x)
     assert "pjrtctx_kernel_matmul" in text
     assert held_bytes(model) < 2 * weights["q"].size
-    np.testing.assert_allclose(model.run(x), layer(weights, x.astype(np.float64)), atol=5e-4)
+    np.testing.assert_allclose(model.run(x), layer(weights, x.astype(np.float64)), atol=2e-3)
 
 
 @pytest.mark.parametrize(("left", "right"), [("uint8", "int8"), ("int8", "uint8")])

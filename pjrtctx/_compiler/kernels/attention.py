@@ -51,7 +51,11 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
     fields |= {"depth": depth, "size": size, "clears_nan": second.clears_nan}
     spans = [_span(q, q.batch[:-1], sizes), _span(q, q.free, sizes), Span(n, second.keys)]
     with mlir.rewriting(second.op.result) as redirect:
-        keys, values, group = cache or (_copied(k, k.contracted, k.free), _copied(v, v.contracted, v.free), 1)
+        keys, values, group = cache or (
+            _copied(k, k.contracted, k.free),
+            _copied(v, v.contracted, v.free),
+            1,
+        )
         queries = _arranged(View.of(q.value), q, q.free, q.contracted, 1)
         if queries is None or queries.strides[-1] != 1:
             queries = _copied(q, q.free, q.contracted)

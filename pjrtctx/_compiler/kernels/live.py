@@ -50,7 +50,14 @@ def masks(value: Value, axes: Collection[int], fill: float | None = None) -> tup
 
 
 def unmasked(value: Value, axes: Collection[int], fill: float | None = None) -> tuple[Value, Sizes]:
-    """Does what `masks` does, and also looks through a transpose, which it builds again."""
+    """Does what `masks` does, also through transposes and axes of size 1, which it builds again."""
+    if op := mlir.producer(value, "stablehlo.reshape"):
+        old, new = (arrays.long_axes(each) for each in (op.operands[0], value))
+        if [op.operands[0].type.shape[n] for n in old] == [value.type.shape[n] for n in new]:
+            wanted = [before for before, after in zip(old, new, strict=True) if after in axes]
+            inner, sizes = unmasked(op.operands[0], wanted, fill)
+            moved = {new[old.index(axis)]: size for axis, size in sizes.items()}
+            return arrays.reshape(inner, value.type.shape) if sizes else value, moved
     source, order = arrays.untransposed(value)
     inner, sizes = masks(source, [order[axis] for axis in axes], fill)
     if not sizes:

@@ -31,7 +31,7 @@ typedef struct {
   void *(*XLA_FFI_ThreadPool_NumThreads)(FFI_ThreadPool_NumThreads_Args *args);
 } FFI_Api;
 
-typedef struct { HEAD; int dtype; void *data; } FFI_Buffer;
+typedef struct { HEAD; int dtype; void *data; int64_t rank, *dims; } FFI_Buffer;
 typedef struct { int dtype; void *value; } FFI_Scalar;
 
 typedef struct { HEAD; int64_t size; void *types; FFI_Buffer **args; } FFI_Args;

@@ -6,14 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import cached_property
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
 
 from pjrtctx._compiler.contract import MAX_PASSED, Contract
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._formats.onnx.request import Request
+from pjrtctx._formats.onnx.request import EXACT, Request
 from pjrtctx._formats.onnx.steps import Step
+from pjrtctx._model.graph.catalogue import Entry
 from pjrtctx._model.loader import Loaded, Loader
 from pjrtctx._runtime import padded
 from pjrtctx._runtime.executable import Launch
@@ -33,8 +36,8 @@ def poison() -> str:
 class Run:
     """One call of a model, on its way through the steps of its plan."""
 
-    def __init__(self, wants_arrays: bool) -> None:
-        self.wants_arrays = wants_arrays
+    def __init__(self, wants_arrays: bool, threads: int) -> None:
+        self.wants_arrays, self.threads = wants_arrays, threads
         self.reports: list[tuple[Contract, Buffer]] = []
         self.fresh: dict[int, Array] = {}  # the arrays that nobody else has, by their id
         self.spares: list[tuple[list[Buffer], Buffer]] = []  # to go back to a pool at the end
@@ -60,10 +63,22 @@ class Run:
         self.check()
         return value._download()
 
-    def array(self, value: Any) -> Any:
-        """Returns a result that the caller will own."""
+    def arrays(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Returns results that the caller will own."""
+        is_padded = [isinstance(each, PaddedBuffer) for each in values]
+        pairs = zip(values, is_padded, strict=True)
+        arrays = tuple(
+            np.empty(x.shape, x.dtype) if is_cut else self._array(x) for x, is_cut in pairs
+        )
+        if any(is_padded):
+            padded.copy_all(
+                list(compress(zip(arrays, values, strict=True), is_padded)), self.threads
+            )
+        return arrays
+
+    def _array(self, value: Any) -> Any:
         if isinstance(value, list):
-            return [each if isinstance(each, dict) else self.array(each) for each in value]
+            return [each if isinstance(each, dict) else self._array(each) for each in value]
         is_shared = isinstance(value, np.ndarray) and self.fresh.pop(id(value), None) is None
         return value.copy() if is_shared else self.read(value)
 
@@ -96,6 +111,10 @@ class Program:
     def __init__(self, loader: Loader, request: Request, loaded: Loaded) -> None:
         assert loaded.info.contract
         self.request, self.loaded, self.contract = request, loaded, loaded.info.contract
+        self.entry = Entry(request, self.contract, 0)
+        has_padding = max(self.contract.groups, default=EXACT) != EXACT
+        self.work = self.entry.work(request.bounds) if has_padding else 0  # that might be saved
+        self._poisons = bool(poison())
         self._backend, self._device = loader.backend, loader.device
         self._has_report = bool(self.contract.checks) or self.contract.is_counted
         self._is_counted, self._signature = self.contract.is_counted, loaded.info.signature
@@ -103,6 +122,7 @@ class Program:
         self._pools = defaultdict[int, list[Buffer]](list)
         self._aliases = dict(getattr(loaded.job.source, "choices").aliases)  # noqa: B009
 
+    @cached_property
     def shortcuts(self) -> tuple[Launch[Any], Launch[Any]] | None:
         """Returns launchers that take a call with exactly this program's shapes, if it has those."""
         if self.request.is_ranged or self._is_counted or not hasattr(self.loaded, "executable"):
@@ -131,7 +151,10 @@ class Program:
     ) -> list[Any]:
         """`terms` are the contract's for this call, and `donated` the arrays that it may consume."""
         contract, executable = self.contract, self.loaded.executable
-        inputs = [self._fitted(at, each, at in donated) for at, each in enumerate(arrays)]
+        copies: list[Any] = []
+        inputs = [self._fitted(at, x, at in donated, copies) for at, x in enumerate(arrays)]
+        if copies:
+            padded.copy_all(copies, run.threads)
         if self.request.is_ranged:
             inputs.append(vector := np.zeros(MAX_PASSED, np.int32))
             vector[: len(contract.passed)] = [terms[at] for at in contract.passed]
@@ -148,10 +171,9 @@ class Program:
             is_like = results[output].shape == self._signature.inputs[at].shape
             if is_like and padded.is_addressable(results[output]):
                 run.spares.append((self._pools[at], results[output]))
-        shapes = (
-            tuple(terms[at] if at >= 0 else int(report[~at]) for at in shape)  # type: ignore[index]
-            for shape in contract.outputs
-        )
+        # A count's index is negative, so the report goes backwards at the end.
+        numbers = [*terms, *report[::-1].tolist()] if self._is_counted else terms  # type: ignore[index]
+        shapes = (tuple(map(numbers.__getitem__, shape)) for shape in contract.outputs)
         run.latest = results = list(map(self._cut, results, shapes))
         if downloads:
             run.fresh.update((id(each), each) for each in results)
@@ -164,8 +186,8 @@ class Program:
             return PaddedBuffer(self._backend, whole, shape)
         return whole[padded.corner(shape)].copy()
 
-    def _fitted(self, at: int, value: Any, is_donated: bool) -> Any:
-        """Returns an array with the program's extents, which is a copy if the program needs one."""
+    def _fitted(self, at: int, value: Any, is_donated: bool, copies: list[Any]) -> Any:
+        """Returns an array with the program's extents, and notes the copy that must fill it."""
         extents, is_buffer = self._signature.inputs[at]._sizes, isinstance(value, Buffer)
         whole = padded.unwrapped(value) if is_buffer else value
         is_consumed = at in self._signature.donated
@@ -173,13 +195,11 @@ class Program:
             return whole
         if is_buffer and self._device.target != "cpu":
             return padded.resized(self._backend, value, extents)
-        if is_consumed and not poison() and (spare := _pop(self._pools[at])) is not None:
-            with padded.contents(spare) as memory:
-                padded.copy_into(memory, value)
-            return spare
-        array = _spoilt(extents, value.dtype) if poison() else np.zeros(extents, value.dtype)
-        padded.copy_into(array, value)
-        return array
+        target = _pop(self._pools[at]) if is_consumed and not self._poisons else None
+        if target is None:
+            target = (_spoilt if self._poisons else np.zeros)(extents, value.dtype)
+        copies.append((target, value))
+        return target
 
 
 def _pop(pool: list[Buffer]) -> Any:

@@ -25,6 +25,8 @@ class GraphRunner(Runner):
     def __init__(self, loader: Loader, buckets: Buckets) -> None:
         super().__init__(loader, buckets)
         self.source = cast(OnnxSource, loader.binding.file.source)
+        threads = loader.backend.threads or ""
+        self._threads = int(threads) if threads.isdecimal() else 1
         self.plan = Plan(loader, self.source, buckets.sizes, loader.binding.donated)
         is_static = not symbols.any_in(self.specs) and not any(
             s.dtype.hasobject for s in self.specs
@@ -36,12 +38,12 @@ class GraphRunner(Runner):
 
     def call(self, values: Sequence[Any], on_device: bool) -> tuple[Any, ...]:
         inputs = list(map(self._checked, values, self.specs))
-        with Run(wants_arrays=not on_device) as run:
+        with Run(not on_device, self._threads) as run:
             results = self.plan(inputs, run)
             self._use(self.plan.only_stage())
             run.check()
             if not on_device:
-                return tuple(run.array(each) for each in results)
+                return run.arrays(results)
         return tuple(map(self._on_device, results))
 
     def prepare(self, shapes: Shapes, keep: bool = False) -> list[Loaded]:
@@ -73,9 +75,8 @@ class GraphRunner(Runner):
         self.start, self.run = (stage and stage.shortcuts) or (decline, decline)
 
     def _checked(self, value: Any, spec: TensorSpec) -> Any:
-        declared = self.source.description.declared[spec.name].type
-        if not declared.startswith("tensor(") or spec.dtype == object:
-            return host.given(value, declared, spec)
+        if spec.dtype.hasobject:
+            return host.given(value, self.source.description.declared[spec.name].type, spec)
         return arguments.checked(value, spec, self.loader.device)
 
     def _on_device(self, value: Any) -> Any:

@@ -5,12 +5,13 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pjrtctx._formats.onnx.request import EXACT, Choices, Operand, Request
+from pjrtctx._formats.onnx.request import Choices, Operand, Request
 from pjrtctx._formats.onnx.source import OnnxSource, StageSource
 from pjrtctx._formats.onnx.steps import UNSTEADY, Step
 from pjrtctx._model.graph import bounds
@@ -28,7 +29,8 @@ MAX_SIZES = 64  # elements of an input whose values can count as sizes
 MAX_RECENT = 512  # calls for which the choice of a program is remembered
 FEW_SHAPES = 3  # a new process starts with an exact program while the cache has fewer
 # What an element of padding costs, for each node that makes it. Our CPU kernels skip theirs.
-CPU_SECONDS, ACCELERATOR_SECONDS = 3e-10, 1e-11
+CPU_SECONDS, ACCELERATOR_SECONDS = 3e-11, 1e-11
+SAMPLING = 0.01  # seconds that padding may have cost, between two looks at what it did cost
 MASKING = 0.1  # of a run's work, which an exact program saves even where there is no padding
 LOADING = 0.1  # of the time that a compile takes
 
@@ -41,7 +43,7 @@ class Abstract(NamedTuple):
 class _Choice(NamedTuple):
     request: Request  # of the program, and not the program itself, which may be evicted
     terms: Sequence[Any]
-    better: Sequence[tuple[Request, float]]  # other programs, with the seconds that each would save
+    call: Request
 
 
 class Stage:
@@ -66,7 +68,8 @@ class Stage:
         self._recent: dict[Any, _Choice] = {}
         self._waste = defaultdict[Any, float](float)
         self._improving = threading.Lock()
-        self._stalls = 0
+        self._stalls, self._unexamined = 0, 0.0
+        self._rate = CPU_SECONDS if loader.device.target == "cpu" else ACCELERATOR_SECONDS
 
     def __call__(self, inputs: Sequence[Any], run: Run, is_last: bool) -> list[Any]:
         step, inputs = self._step, list(inputs)
@@ -80,10 +83,14 @@ class Stage:
             if len(self._recent) >= MAX_RECENT:
                 self._recent = {}
             self._recent[key] = choice
-        self.shortcuts = program.shortcuts()
+        self.shortcuts = program.shortcuts
         results = program(arrays, choice.terms, self._donated, run, is_last)
-        for request, seconds in choice.better:
-            self._note_waste(request, seconds)
+        if most := program.work * self._rate:
+            self._unexamined += most
+            if self._unexamined >= SAMPLING:
+                calls, self._unexamined = self._unexamined / most, 0
+                for request, work in self._better(program, choice.call):
+                    self._note_waste(request, work * self._rate * calls)
         return results
 
     def prepare(self, inputs: Sequence[Any], keep: bool) -> tuple[list[Loaded], list[Any]]:
@@ -93,7 +100,7 @@ class Stage:
         call = self._call(inputs)
         axes = [Axis(axis.name) for axis in self._axes(call)]
         program = self._load(bounds.chosen(call, axes, (), self._stated), keep)
-        self._recent, self.shortcuts = {}, program.shortcuts()
+        self._recent, self.shortcuts = {}, program.shortcuts
         terms = program.contract.evaluate(call.sizes) or ()
         outputs = zip(program.contract.outputs, program.loaded.info.signature.outputs, strict=False)
         return [program.loaded], [
@@ -105,7 +112,7 @@ class Stage:
         operands, sizes = [], list[int]()
         for at, x in enumerate(inputs):
             if at not in self._step.keys:
-                operands.append(Operand("array", x.dtype, (0,) * len(x.shape)))
+                operands.append(_array(x.dtype, len(x.shape)))
                 sizes += x.shape
             elif _holds_sizes(x):
                 operands.append(Operand("sizes", x.dtype, x.shape))
@@ -131,22 +138,22 @@ class Stage:
 
     def _choose(self, call: Request) -> tuple[Program, _Choice]:
         if program := self.programs.find(call):
-            return program, _Choice(call, program.contract.evaluate(call.sizes) or (), ())
+            return program, _Choice(call, program.contract.evaluate(call.sizes) or (), call)
         ready = [p for p in self.programs.all() if p.request.operands == call.operands]
-        known = [each for each in self.catalogue.entries if each.request.operands == call.operands]
-        entry = _tightest([Entry(p.request, p.contract, 0) for p in ready], call)
-        program = entry and self.programs.find(entry.request)
-        if program is None:
-            program = self._load(self._wanted(call, known, is_first=not ready))
-            self._note_stall(program)
-        entry = Entry(program.request, program.contract, 0)
-        if (terms := entry.terms(call.sizes)) is None:  # such as sizes that need over 32 bits
+        for program in sorted(ready, key=attrgetter("work")):
+            if (terms := program.entry.terms(call.sizes)) is not None:
+                self.programs.find(program.request)  # which counts as a use
+                return program, _Choice(program.request, terms, call)
+        self._note_stall(program := self._load(self._wanted(call, is_first=not ready)))
+        if program.entry.terms(call.sizes) is None:  # such as sizes that need over 32 bits
             self._load(call)
-            return self._choose(call)
-        return program, _Choice(program.request, terms, self._better(entry, call, known))
+        return self._choose(call)
 
-    def _wanted(self, call: Request, known: Sequence[Entry], is_first: bool) -> Request:
-        if entry := _tightest(known, call):
+    def _known(self, call: Request) -> list[Entry]:
+        return [each for each in self.catalogue.entries if each.request.operands == call.operands]
+
+    def _wanted(self, call: Request, is_first: bool) -> Request:
+        if entry := _tightest(known := self._known(call), call):
             return entry.request
         earlier = [each.request for each in known]
         # Many models see only one shape, and a few runs with other ones do not disprove that.
@@ -154,23 +161,17 @@ class Stage:
             earlier = []
         return bounds.chosen(call, self._axes(call), earlier, self._stated)
 
-    def _better(
-        self, used: Entry, call: Request, known: Sequence[Entry]
-    ) -> list[tuple[Request, float]]:
-        if max(used.contract.groups, default=EXACT) == EXACT:
-            return []
-        rate = CPU_SECONDS if self._loader.device.target == "cpu" else ACCELERATOR_SECONDS
-        work = used.work(used.request.bounds)
-        tight = bounds.chosen(
-            call, self._axes(call), [e.request for e in known], self._stated, True
-        )
-        requests = [tight, *(e.request for e in [_tightest(known, call)] if e)]
-        savings = [(each, work - used.work(each.bounds)) for each in requests]
+    def _better(self, used: Program, call: Request) -> list[tuple[Request, float]]:
+        """Returns other programs for a call, each with the work that it would save."""
+        known = self._known(call)
+        earlier = [each.request for each in known]
+        tight = bounds.chosen(call, self._axes(call), earlier, self._stated, is_tight=True)
+        requests = [each.request for each in [_tightest(known, call)] if each] + [tight]
+        best = min(requests, key=lambda request: used.entry.work(request.bounds))
+        savings = [(best, used.work - used.entry.work(best.bounds))]
         if not self._stated and not self._step.appends:
-            savings.append((call, work * (1 + MASKING) - used.work(call.sizes)))
-        if savings[0][1] <= savings[len(requests) - 1][1] and len(requests) > 1:
-            del savings[0]  # the cache has one that is as good
-        return [(request, saved * rate) for request, saved in savings if saved > 0]
+            savings.append((call, used.work * (1 + MASKING) - used.entry.work(call.sizes)))
+        return [(request, saved) for request, saved in savings if saved > 0]
 
     def _note_waste(self, request: Request, seconds: float) -> None:
         """Gets a better program in the background, once its lack has cost as much as that does."""
@@ -223,7 +224,7 @@ class Stage:
         memory = self._loader.device.memory
         if request.is_ranged and memory and needed_bytes(summary(program.loaded.program)) > memory:
             raise CompileError("its bounds need more memory than the device has")
-        self.catalogue.add(Entry(request, program.contract, time.perf_counter() - start))
+        self.catalogue.add(program.entry._replace(seconds=time.perf_counter() - start))
         return program
 
     def _job(self, request: Request) -> Job:
@@ -255,6 +256,11 @@ class Stage:
             else Operand("array", w.dtype, w.shape)
             for number, w in weights.items()
         )
+
+
+@cache
+def _array(dtype: DType, rank: int) -> Operand:
+    return Operand("array", dtype, (0,) * rank)
 
 
 def _holds_sizes(x: Any) -> bool:

@@ -53,6 +53,8 @@ def short_time_transform(
     count = sizes.clamped((signal.shape[1] - size) // int(step.item()) + 1, 0)
     frames = take(signal, jnp.arange(count)[:, None] * int(step.item()) + jnp.arange(size), 1)
     y = jnp.along(jnp.fft.fft, frames if window is None else frames * window, -1)
+    # ONNX Runtime leaves rounding residue where XLA gives exactly 0, and vocoders divide by it.
+    y = jnp.where(y == 0, abs(y).max(-1, keepdims=True) * 2.0**-40, y)
     return _in_pairs(y[..., : size // 2 + 1] if onesided else y, x.dtype)
 
 
