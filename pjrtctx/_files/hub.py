@@ -1,12 +1,22 @@
 """Paths of the form `hf://owner/repo/path`, for files and folders on the Hugging Face Hub."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
 from pjrtctx._types.errors import LoadError
 
 # Of a folder, only these are wanted. A repository often has the same weights in several formats.
 IN_A_FOLDER = ("*.safetensors", "*.safetensors.index.json", "functions/*", "data/*", "constants/*")
+
+# The library's own parser needs its version 1, with which transformers 4 cannot be installed.
+_ADDRESS = re.compile(
+    r"((?P<kind>model|dataset|space)s/(?=[^/]+/))?(?P<repository>[^/]+/[^/@]+)"
+    r"(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<name>.+))?"
+)
 
 _remote_folders: dict[Path, Sequence[str]] = {}
 
@@ -16,26 +26,28 @@ def download(parts: Sequence[str]) -> Path:
     import huggingface_hub
     from huggingface_hub.errors import EntryNotFoundError
 
-    address, name = "hf://" + "/".join(parts), "/".join(parts[2:])
-    if len(parts) < 2 or ".." in parts:
+    address = "hf://" + "/".join(parts)
+    if not (found := _ADDRESS.fullmatch("/".join(parts))) or ".." in parts:
         raise LoadError(f"cannot load {address}: it must have the form hf://owner/repo/path")
-    repository, _, revision = "/".join(parts[:2]).partition("@")
+    kind, repository, name = found["kind"] or "model", found["repository"], found["name"] or ""
+    where: dict[str, Any] = {"repo_type": kind, "revision": unquote(found["revision"] or "main")}
     try:
-        try:
+        with suppress(EntryNotFoundError):  # then it may be a folder
             if name:
-                file = Path(
-                    huggingface_hub.hf_hub_download(repository, name, revision=revision or None)
-                )
-                _remote_folders[file.parent] = parts[:-1]
+                file = Path(huggingface_hub.hf_hub_download(repository, name, **where))
+                commit = file.parents[name.count("/")].name
+                pinned = f"{kind}s/{repository}@{commit}"
+                _remote_folders[file.parent] = [*pinned.split("/"), *name.split("/")[:-1]]
                 return file
-        except EntryNotFoundError:
-            if Path(name).suffix:
-                raise
         patterns = [f"{name}/{each}".lstrip("/") for each in IN_A_FOLDER]
-        root = huggingface_hub.snapshot_download(
-            repository, revision=revision or None, allow_patterns=patterns
+        folder = Path(
+            huggingface_hub.snapshot_download(repository, allow_patterns=patterns, **where), name
         )
-        return Path(root, name)
+        if not folder.exists():
+            raise FileNotFoundError(
+                "the repository has no such file, and no weights in such a folder"
+            )
+        return folder
     except Exception as error:  # the library, its HTTP client and the disk each have their own
         raise LoadError(f"cannot load {address}: {error}") from error
 

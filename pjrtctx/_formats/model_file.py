@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from pjrtctx._runtime.cache import Cache
@@ -17,6 +18,7 @@ class Request(NamedTuple):
     target: str
     cache: Cache
     function: str | None = None  # the one that the user chose by name
+    data_folder: Path | None = None  # where external data is, if not beside the model
 
 
 @dataclass(frozen=True, kw_only=True)

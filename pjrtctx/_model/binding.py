@@ -12,7 +12,7 @@ from typing import Any
 from pjrtctx import _formats
 from pjrtctx._files.paths import reading
 from pjrtctx._formats import bundle
-from pjrtctx._formats.model_file import Request
+from pjrtctx._formats.model_file import ModelFile, Request
 from pjrtctx._model import symbols
 from pjrtctx._types.errors import ArgumentError, LoadError
 from pjrtctx._types.signature import Parameter, program_inputs
@@ -35,9 +35,14 @@ class Binding:
     """
 
     def __init__(
-        self, path: Path, request: Request, weights: Any = None, donate: Sequence[int] = ()
+        self,
+        path: Path,
+        request: Request,
+        weights: Any = None,
+        donate: Sequence[int] = (),
+        file: ModelFile | None = None,
     ) -> None:
-        self.path, self.file = path, _formats.read(path, request)
+        self.path, self.file = path, file or _formats.read(path, request)
         checkpoint = self.file.weights if weights is None else open_checkpoint(weights)
         if checkpoint and self.file.override and (other := self.file.override(checkpoint)):
             changed = {name: getattr(other, name) for name in ("source", "constants")}

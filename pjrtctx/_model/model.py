@@ -109,7 +109,7 @@ class Model:
         import asyncio
 
         call = partial(contextvars.copy_context().run, self.run, *args, **kwargs)
-        return await asyncio.get_running_loop().run_in_executor(_waiters(), call)
+        return await asyncio.get_running_loop().run_in_executor(waiters(), call)
 
     def specialize(self, /, **dims: int | Sequence[int]) -> Self:
         """Compiles the model for the given sizes now, so that the first call does not have to.
@@ -205,6 +205,6 @@ def runner_for(loader: Loader, buckets: Any) -> Runner:
 
 
 @cache
-def _waiters() -> ThreadPoolExecutor:
+def waiters() -> ThreadPoolExecutor:
     """asyncio's own executor is small, so a few compiles would hold up every other call."""
     return ThreadPoolExecutor(MAX_WAITING, "pjrtctx-async")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache, cached_property, lru_cache
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -128,7 +128,10 @@ def resized(backend: Backend, buffer: Buffer, extents: Shape) -> Buffer:
     if buffer.device.target == "cpu":
         copy_all([(array := np.zeros(extents, buffer.dtype), buffer)])
         return backend.client.upload(array, buffer.device)
-    whole = unwrapped(buffer)
+    return resizer(backend, whole := unwrapped(buffer), extents)(whole)[0]
+
+
+def resizer(backend: Backend, whole: Buffer, extents: Shape) -> Executable:
     key = whole.shape, extents, whole.dtype, whole.device
     if (executable := backend.resizers.get(key)) is None:
         compiler = Compiler(backend, (whole.device,), CompileOptions(optimize=False))
@@ -138,8 +141,7 @@ def resized(backend: Backend, buffer: Buffer, extents: Shape) -> Buffer:
         if len(backend.resizers) >= MAX_RESIZERS:
             backend.resizers.clear()
         backend.resizers[key] = executable
-    result: Buffer = executable(whole)[0]
-    return result
+    return cast(Executable, executable)
 
 
 class _Resizing:

@@ -4,16 +4,18 @@ import numpy as np
 import pytest
 from support import REPOSITORY
 
+from pjrtctx.onnx import InferenceSession
+
 GRAPHS = REPOSITORY / "tests/data/onnx"
 
 
 @pytest.mark.parametrize("name", sorted(str(p.relative_to(GRAPHS)) for p in GRAPHS.glob("*/*")))
 def test_a_graph_gives_its_saved_results(accelerator_or_cpu, name):
-    model = accelerator_or_cpu.load(GRAPHS / name / "model.onnx")
+    provider = f"{accelerator_or_cpu.target.upper()}ExecutionProvider", {"use_tf32": 0}
+    session = InferenceSession(GRAPHS / name / "model.onnx", providers=[provider])
     with np.load(GRAPHS / name / "case.npz") as case:
-        results = model.run(**{key[3:]: case[key] for key in case if key.startswith("in_")})
-        results = results if isinstance(results, tuple) else [results]
-        for spec, actual in zip(model.outputs, results, strict=True):
+        results = session.run(None, {key[3:]: case[key] for key in case if key.startswith("in_")})
+        for spec, actual in zip(session.get_outputs(), results, strict=True):
             wanted = case[f"out_{spec.name}"]
             tolerance = {"float16": 2e-2, "float32": 1e-3}.get(wanted.dtype.name, 0)
             scale = min(np.abs(wanted.astype(float)).max(initial=0), 1)

@@ -20,11 +20,13 @@ FORMAT = "ONNX"
 def recognizes(path: Path, head: bytes) -> bool:
     """There is no magic number, but the IR version mostly comes first, then a known field."""
     is_usual = re.match(rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", head)
-    return bool(is_usual or (path.suffix == ".onnx" and re.match(rb"[\x12\x3a\x42]", head)))
+    return bool(
+        is_usual or (path.suffix == ".onnx" and re.match(rb"[\x12\x1a\x22\x28\x32\x3a\x42]", head))
+    )
 
 
 def read(path: Path, request: Request) -> ModelFile:
-    return interpret(*skeleton.split(path), request)
+    return interpret(*skeleton.split(path, request.data_folder or path.parent), request)
 
 
 def interpret(graph: bytes, tensors: Sequence[Tensor], request: Request) -> ModelFile:

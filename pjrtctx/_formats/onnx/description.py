@@ -2,7 +2,7 @@
 
 import graphlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -49,6 +49,19 @@ def with_initializers(skeleton: bytes, values: Mapping[str, str]) -> list[bytes]
     return [model.SerializeToString()]
 
 
+def with_inputs(skeleton: bytes, names: Sequence[str]) -> list[bytes]:
+    """Lets these inputs be fed in place of their initializers, or else as [1] and not a scalar."""
+    model = parse(skeleton)
+    stored = [each.name for each in model.graph.initializer]
+    for each in model.graph.input:
+        if each.name in names and each.name not in stored:
+            each.type.tensor_type.shape.dim.add(dim_value=1)
+    for at in reversed(range(len(stored))):
+        if stored[at] in names:
+            del model.graph.initializer[at]
+    return [model.SerializeToString()]
+
+
 def _describe(model: Any, tensor_count: int) -> Description:
     graph, local = model.graph, functions.local_functions(model)
     _check_functions(model, local)
@@ -77,6 +90,7 @@ def _describe(model: Any, tensor_count: int) -> Description:
         inputs=tuple(map(spec_of, inputs)),
         outputs=tuple(map(spec_of, outputs := _typed_outputs(model))),
         declared={each.name: _declared(each) for each in (*outputs, *graph.input)},
+        overridable=tuple(x.name for x in graph.input if x.name in stored and model.ir_version > 3),
         metadata={each.key: each.value for each in model.metadata_props},
         about=About(
             model.producer_name,
@@ -198,7 +212,11 @@ def _declared(value: Any) -> Declared:
         size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param
         for size in value.type.tensor_type.shape.dim
     )
-    return Declared(named(value.type), tuple(shape))
+    return Declared(
+        named(value.type),
+        tuple(shape),
+        tuple(n.denotation for n in value.type.tensor_type.shape.dim),
+    )
 
 
 def _listed(problems: Mapping[str, list[str]]) -> str | None:

@@ -24,6 +24,14 @@ Function = Callable[..., Sequence[Any]]
 _NAMES = {"float": "float32", "double": "float64"}
 
 
+_seeds = [np.random.SeedSequence()]
+
+
+def seed(number: int) -> None:
+    """Sets where the random operators without a seed of their own get theirs."""
+    _seeds[0] = np.random.SeedSequence(number % 2**64)
+
+
 def given(value: Any, declared: str, spec: TensorSpec) -> Any:
     """Returns an argument as the steps take it. `declared` is a type such as "seq(tensor(int64))"."""
     what = f"argument {spec.name!r}"
@@ -60,8 +68,11 @@ def function(step: Step, graphs: Sequence[OnnxSource], weights: Sequence[Weight]
     by_number = dict(zip(step.weights, weights, strict=True))
     attributes = json.loads(step.attributes, object_hook=partial(_tensor, by_number))
     if step.operator == "RandomKey":
-        seed = attributes.get("seed")
-        draws = np.random.default_rng(None if seed is None else np.float64(seed).view(np.uint64))
+        own_seed = attributes.get("seed")
+        start = (
+            _seeds[0].spawn(1)[0] if own_seed is None else int(np.float64(own_seed).view(np.uint64))
+        )
+        draws = np.random.default_rng(start)
         return lambda: [draws.integers(2**32, size=2, dtype=np.uint32)]
     if own := _OWN.get(step.operator):
         return lambda *inputs: [own(*inputs, **attributes)]

@@ -35,9 +35,9 @@ _DIMS, _TYPE, _NAME, _EXTERNAL_DATA, _LOCATION = 1, 2, 8, 13, 14
 _AS_BYTES, _AS_VARINTS = (4, 9, 10), (5, 7, 11)
 
 
-def split(path: Path) -> tuple[bytes, list[Tensor]]:
+def split(path: Path, data_folder: Path) -> tuple[bytes, list[Tensor]]:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        splitter = _Splitter(path, data)
+        splitter = _Splitter(path, data, data_folder)
         try:
             return splitter.strip("model", 0, len(data), depth=0), splitter.tensors
         except LoadError:
@@ -47,7 +47,8 @@ def split(path: Path) -> tuple[bytes, list[Tensor]]:
 
 
 class _Splitter:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap, data_folder: Path) -> None:
+        self._data_folder = data_folder
         self._path, self._data = path, data
         self.tensors: list[Tensor] = []
 
@@ -114,7 +115,7 @@ class _Splitter:
         )
 
     def _external(self, where: dict[str, str], shape: tuple[int, ...], dtype: DType) -> Tensor:
-        file = inside(self._path.parent, where.get("location", ""))
+        file = inside(self._data_folder, where.get("location", ""))
         if not file.is_file():
             raise LoadError(
                 f"its weights are in the external data file {where.get('location')!r}, which is "

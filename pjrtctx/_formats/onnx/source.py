@@ -1,7 +1,7 @@
 """`OnnxSource`: a graph, and what a helper process has worked out about it."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +22,7 @@ class Declared(NamedTuple):
 
     type: str
     shape: Shape
+    denotations: tuple[str, ...]
 
 
 class About(NamedTuple):
@@ -39,6 +40,7 @@ class Description(NamedTuple):
     inputs: tuple[TensorSpec, ...]  # whose dtype is `object` for text, a sequence or a map
     outputs: tuple[TensorSpec, ...]
     declared: Mapping[str, Declared]  # also for the inputs that have an initializer
+    overridable: tuple[str, ...]  # those inputs, unless the file is from when all had to be listed
     metadata: Mapping[str, str]
     about: About
     initializers: tuple[TensorSpec, ...]  # and the Constant nodes that were taken out as tensors
@@ -66,6 +68,10 @@ class OnnxSource:
 
     def outline(self, way: int) -> Outline:
         return self._remembered(Outline, "planner:outline", way)
+
+    def with_inputs(self, names: Sequence[str]) -> bytes:
+        key = Cache.key("variant", {"program": self.digest, "inputs": records.encode(names)})
+        return self.cache.remember(key, lambda: self.ask("description:with_inputs", names))
 
     def part(self, graph: str) -> "OnnxSource":
         """Returns the source of one of a step's graphs."""

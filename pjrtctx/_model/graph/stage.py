@@ -185,7 +185,9 @@ class Stage:
         is_known = any(each.request == request for each in entries)
         if (is_known or self._waste[key] >= cost) and self._improving.acquire(blocking=False):
             self._waste[key] = -math.inf
-            threading.Thread(target=self._improve, args=[request], daemon=True).start()
+            threading.Thread(
+                target=self._improve, args=[request], name="pjrtctx-improve", daemon=True
+            ).start()
 
     def _improve(self, request: Request) -> None:
         try:

@@ -9,6 +9,7 @@ from pjrtctx._formats.onnx.operators import (  # noqa: F401 (importing them fill
     classical,
     control,
     data_dependent,
+    experts,
     fused,
     indexing,
     legacy,

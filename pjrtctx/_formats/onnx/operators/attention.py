@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pjrtctx._formats.onnx.operators.indexing import look_up, take
-from pjrtctx._formats.onnx.operators.normalization import widened
+from pjrtctx._formats.onnx.operators.normalization import rms_norm, widened
 from pjrtctx._formats.onnx.operators.quantization import matmul_to_float
 from pjrtctx._formats.onnx.operators.shapes import append
 from pjrtctx._formats.onnx.operators.table import (
@@ -21,6 +21,7 @@ from pjrtctx._formats.onnx.operators.table import (
 )
 from pjrtctx._formats.onnx.ranges import jnp, sizes
 from pjrtctx._formats.onnx.ranges.arrays import padded, ranged
+from pjrtctx._formats.onnx.ranges.sizes import Dim
 from pjrtctx._formats.onnx.values import Known, Value
 
 
@@ -142,6 +143,8 @@ def multi_head_attention(
     attention_bias: Value = None,
     past_k: Value = None,
     past_v: Value = None,
+    used: Known = None,
+    beams: Value = None,
     *,
     num_heads: int,
     scale: float = 0,
@@ -157,16 +160,52 @@ def multi_head_attention(
         x if x.ndim == 4 else _split_heads(x + b, num_heads)
         for x, b in zip((q, k, v), biases, strict=True)
     )
-    if past_k is not None:
-        k, v = jnp.concatenate([past_k, k], axis=2), jnp.concatenate([past_v, v], axis=2)
+    before = 0 if past_k is None else past_k.shape[2] if used is None else used.item()
+    if past_k is not None and used is None:
+        k, v = append(past_k, k, axis=2), append(past_v, v, axis=2)
+    present = k, v
+    if past_k is not None and used is not None:  # the past and the present share a buffer
+        if not 0 <= before <= past_k.shape[2] - k.shape[2]:
+            raise ValueError("its past_sequence_length does not fit its cache")
+        starts, total = jnp.full(q.shape[:1], sizes.value(before)), before + k.shape[2]
+        present = jnp.written(past_k, k, starts, before), jnp.written(past_v, v, starts, before)
+        k, v = (
+            _of_beams(jnp.index(x, (..., slice(total), slice(None))), beams, before)
+            for x in present
+        )
     adjust = partial(
         _masked,
         mask=mask,
         bias=attention_bias,
-        past=(0 if past_k is None else past_k.shape[2]) if unidirectional else None,
+        past=before if unidirectional else None,
         filter_value=mask_filter_value,
     )
-    return _attend(q, k, v, scale, adjust), k, v
+    return _attend(q, k, v, scale, adjust), *present
+
+
+def _of_beams(x: Value, beams: Value, past: Dim) -> Value:
+    """Takes each past row from the beam that `beams`, of [batch, beam, row], names for it."""
+    if beams is None or beams.shape[1] == 1:
+        return x
+    items, heads, rows = jnp.indices(x.shape[:3])
+    chosen = jnp.index(beams.reshape(x.shape[0], 1, -1), (..., slice(x.shape[2])))
+    items = jnp.where(jnp.less(rows, past), items - items % beams.shape[1] + chosen, items)
+    return jnp.index(x, (items, heads, rows))
+
+
+@operator("RelativePositionBias", MICROSOFT)
+def relative_position_bias(
+    table: Value, queries: Known, keys: Known, *, max_distance: int, is_bidirectional: int = 0
+) -> Value:
+    """T5's bias. Half of the buckets are for one distance each, and the others grow wider."""
+    gaps = jnp.arange(keys.item()) - jnp.arange(queries.item())[:, None]
+    count = len(table) // (2 if is_bidirectional else 1)
+    half, distances = count // 2, np.arange(max_distance + 1)
+    with np.errstate(divide="ignore"):
+        far = half + np.log(distances / half) / np.log(max_distance / half) * (count - half)
+    buckets = np.where(distances < half, distances, np.minimum(far + 1e-6, count - 1)).astype(int)
+    found = take(buckets, abs(gaps) if is_bidirectional else jnp.maximum(-gaps, 0), 0)
+    return take(table, found + (gaps > 0) * count * is_bidirectional, 0).transpose(2, 0, 1)[None]
 
 
 def _rotated(
@@ -196,7 +235,7 @@ def rotary_embedding(
     is_packed_batching: int = 0,
     context: Context,
 ) -> Value:
-    refuse(scale=scale - 1, is_packed_batching=is_packed_batching)
+    refuse(is_packed_batching=is_packed_batching)  # and ONNX Runtime makes no use of `scale`
     heads = x if x.ndim == 4 else _split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
     if positions.size == 1:
         positions = positions.reshape(1, 1) + jnp.arange(heads.shape[2])
@@ -219,6 +258,10 @@ def group_query_attention(
     position_ids: Value = None,
     bias: Value = None,
     sinks: Value = None,
+    k_scale: Value = None,
+    v_scale: Value = None,
+    q_norm: Value = None,
+    k_norm: Value = None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -229,8 +272,14 @@ def group_query_attention(
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
     qk_output: int = 0,
+    causal: int = 1,
+    qk_norm_epsilon: float = 1e-6,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    sliding_window_cache: int = 0,
     context: Context,
-) -> tuple[Value, Value, Value]:
+) -> tuple[Value, ...]:
+    refuse(k_scale=k_scale, v_scale=v_scale, sliding_window_cache=sliding_window_cache)
     if k is None:
         cuts = [num_heads, num_heads + kv_num_heads]
         q, k, v = jnp.split(_split_heads(q, num_heads + 2 * kv_num_heads), cuts, axis=1)
@@ -240,7 +289,11 @@ def group_query_attention(
             _split_heads(k, kv_num_heads),
             _split_heads(v, kv_num_heads),
         )
-    length, total = q.shape[2], total_length.item()
+    q, k = (
+        x if weight is None else rms_norm(x, weight, epsilon=qk_norm_epsilon)[0]
+        for x, weight in ((q, q_norm), (k, k_norm))
+    )
+    length, total, shown = q.shape[2], total_length.item(), []
     ends = jnp.reshape(last_positions, (-1, 1)) + 1
     # A first prompt starts at 0, and may be padded at its end.
     starts = ends * 0 if length == total else ends - length
@@ -266,10 +319,11 @@ def group_query_attention(
         if bias is not None:
             scores += jnp.index(bias, (..., slice(total)))
         ahead = jnp.arange(scores.shape[3]) - positions[:, None, :, None]
-        is_seen = (
-            (ahead <= 0) & (ahead > -local_window_size) if local_window_size >= 0 else ahead <= 0
-        )
+        is_seen = ahead <= 0 if causal else jnp.arange(total) < ends[:, None, None]
+        is_seen &= ahead > -local_window_size if local_window_size >= 0 else True
+        shown.append(jnp.where(is_seen, scores, 0))
         scores = jnp.where(is_seen, scores, -np.inf)
+        shown.append(jnp.softmax(scores) if qk_output == 2 else None)
         if sinks is None and smooth_softmax <= 0:
             return scores
         extra = jnp.zeros(1) if sinks is None else sinks[:, None, None]
@@ -279,4 +333,6 @@ def group_query_attention(
 
     k, v = appended(past_k, k), appended(past_v, v)
     live = (ranged(padded(x), [*x.shape[:2], total, x.shape[3]]) for x in (k, v))
-    return _attend(q, next(live), next(live), scale, adjust), k, v
+    refuse(qk_output_with_sinks=int(qk_output == 2 and (sinks is not None or smooth_softmax > 0)))
+    y = _attend(q, next(live), next(live), scale, adjust)
+    return (y, k, v, shown[qk_output - 1]) if qk_output else (y, k, v)

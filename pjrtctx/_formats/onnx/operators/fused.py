@@ -140,6 +140,16 @@ def activated_group_norm(
     return jnp.moveaxis(quick_gelu(y, alpha=1) if activation else y, 1, axis).astype(x.dtype)
 
 
+@operator("SkipGroupNorm", MICROSOFT)
+def skip_group_norm(
+    x: Value, scale: Value, shift: Value, skip: Value, bias: Value = None, **attributes: Any
+) -> tuple[Value, Value]:
+    axis = -1 if attributes.get("channels_last", 1) else 1
+    skip = jnp.moveaxis(skip[:, None, None], -1, axis) if skip.ndim == 2 else skip
+    total = x + skip if bias is None else x + skip + jnp.moveaxis(bias[None, None, None], -1, axis)
+    return activated_group_norm(total, scale, shift, **attributes), total
+
+
 def _with_skip(x: Value, skip: Value, scale: Value, bias: Value) -> Value:
     require_fit("skip", skip, x.shape)
     require_shape("skip", skip, skip.shape[:-1] + x.shape[-1:])

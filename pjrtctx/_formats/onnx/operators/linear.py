@@ -3,6 +3,7 @@
 import numpy as np
 
 from pjrtctx._formats.onnx.operators.table import (
+    MICROSOFT,
     operator,
     product,
     require_fit,
@@ -48,3 +49,9 @@ def einsum(*inputs: Value, equation: str) -> Value:
 @operator("Det")
 def determinant(x: Value) -> Value:
     return jnp.linalg.det(x.astype(np.promote_types(x.dtype, np.float32))).astype(x.dtype)
+
+
+@operator("CDist", MICROSOFT)
+def distances(a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
+    gaps = a[:, None] - b
+    return {"sqeuclidean": jnp.asarray, "euclidean": jnp.sqrt}[metric]((gaps * gaps).sum(-1))

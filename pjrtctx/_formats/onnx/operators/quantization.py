@@ -15,7 +15,7 @@ import numpy as np
 
 from pjrtctx._formats.onnx.operators import arithmetic
 from pjrtctx._formats.onnx.operators.casts import convert, dtype_of
-from pjrtctx._formats.onnx.operators.indexing import checked, take
+from pjrtctx._formats.onnx.operators.indexing import take
 from pjrtctx._formats.onnx.operators.normalization import per_channel, widened
 from pjrtctx._formats.onnx.operators.recurrent import lstm
 from pjrtctx._formats.onnx.operators.table import (
@@ -94,7 +94,7 @@ def dequantize(
     )
     if block_size and scale.ndim == x.ndim and not shape[axis] % block_size:
         axis %= x.ndim
-        x = x.reshape(*shape[:axis], -1, block_size, *shape[axis + 1 :])
+        x = x.reshape(*shape[:axis], shape[axis] // block_size, block_size, *shape[axis + 1 :])
         spread = partial(jnp.expand_dims, axis=axis + 1)
     y = jnp.asarray(x).astype(np.float32)
     if zero is not None and not (is_known(zero) and not zero.astype(np.float32).any()):
@@ -302,7 +302,7 @@ def quantized_concatenate(scale: Value, zero: Value, *inputs: Value, axis: int) 
     )
 
 
-def _unpacked(packed: Value, bits: int) -> Value:
+def unpacked(packed: Value, bits: int) -> Value:
     """Splits each byte of the last axis, lowest bits first."""
     if bits not in (2, 4, 8):
         raise ValueError(f"weights of {bits} bits are not supported")
@@ -324,14 +324,16 @@ def matmul_n_bits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Value:
+    refuse(weight_prepacked=weight_prepacked)
     blocks = -(-K // block_size)
-    q = _unpacked(b.reshape(N, blocks, -1), bits).astype(np.uint8 if bits == 8 else ml_dtypes.uint4)
+    q = unpacked(b.reshape(N, blocks, -1), bits).astype(np.uint8 if bits == 8 else ml_dtypes.uint4)
     if zeros is None:
         zeros = np.float32(2 ** (bits - 1))
     else:
         zeros = zeros.reshape(N, -1)
-        zeros = (_unpacked(zeros, bits) if zeros.dtype == np.uint8 else zeros)[:, :blocks, None]
+        zeros = (unpacked(zeros, bits) if zeros.dtype == np.uint8 else zeros)[:, :blocks, None]
     scales = scales.reshape(N, blocks, 1)
     if groups is not None:  # each row of the weight says which block it belongs to
         q = q.reshape(N, -1, 1)[:, :K]
@@ -344,6 +346,33 @@ def matmul_n_bits(
     whole = jnp.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, w.shape[1] - K)]) if w.shape[1] > K else a
     y = jnp.matmul(whole.astype(np.float32), w.T).astype(a.dtype)
     return y if bias is None else y + bias
+
+
+# The values of bitsandbytes' two 4-bit types. NF4's are from QLoRA (Dettmers and others, 2023).
+_FP4 = np.outer([1, -1], [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]).ravel()
+_NF4 = [
+    *(-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+]
+
+
+@operator("MatMulBnb4", MICROSOFT)
+def matmul_bnb4(
+    a: Value,
+    b: Value,
+    scales: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    codes = jnp.stack([b >> 4, b & 15], -1).ravel()[: N * K]
+    values = take(np.array([_FP4, _NF4][quant_type], np.float32), codes, 0)
+    w = (values * jnp.repeat(scales, block_size)[: N * K]).reshape(N, K)
+    return jnp.matmul(a, w.T if transB else w)
 
 
 @operator("GatherBlockQuantized", MICROSOFT)
@@ -360,19 +389,25 @@ def gather_quantized(
     context: Context,
 ) -> Value:
     gather_axis, quantize_axis = gather_axis % data.ndim, quantize_axis % data.ndim
-    refuse(gather_axis_equal_to_quantize_axis=int(gather_axis == quantize_axis))
-    rows = checked(indices.ravel(), data.shape[gather_axis], context)
-    q, scales = take(data, rows, gather_axis), take(scales, rows, gather_axis)
+    size, rows = data.shape[gather_axis], indices.ravel()
+    is_inside = (rows >= -size) & (rows < size)  # ONNX Runtime gives zeros for any other index
+    rows = jnp.where(rows < 0, rows + size, rows)
+    q = take(data, rows, gather_axis)
+    if gather_axis == quantize_axis:
+        refuse(packed_bytes_along_the_gather_axis=int(data.dtype == np.uint8 and bits < 8))
+        rows, block_size = rows // (block_size or size), 1
+    scales = take(scales, rows, gather_axis)
     zeros = None if zeros is None else take(zeros, rows, gather_axis)
     if data.dtype == np.uint8:
-        q = _unpacked(q, bits)
+        q = unpacked(q, bits)
         zeros = (
             np.uint8(2 ** (bits - 1))
             if zeros is None
-            else _unpacked(zeros, bits)[..., : scales.shape[-1]]
+            else unpacked(zeros, bits)[..., : scales.shape[-1]]
         )
         zeros = jnp.broadcast_to(zeros, scales.shape)
     y = dequantize(
         q, scales, zeros, axis=quantize_axis, block_size=block_size or q.shape[quantize_axis]
     )
+    y = jnp.where(is_inside[(slice(None), *[None] * (y.ndim - 1 - gather_axis))], y, 0)
     return y.reshape(*y.shape[:gather_axis], *indices.shape, *y.shape[gather_axis + 1 :])

@@ -110,6 +110,7 @@ def squeeze(x: Value, axes: Known = None, *, xp: Any) -> Value:
 
 
 @movement("Unsqueeze")
+@movement("ExpandDims", MICROSOFT)
 def unsqueeze(x: Value, axes: Known, *, xp: Any) -> Value:
     return xp.expand_dims(x, tuple(integers(axes)))
 

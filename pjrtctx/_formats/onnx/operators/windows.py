@@ -11,6 +11,7 @@ import numpy as np
 from pjrtctx._formats.onnx.operators.indexing import checked
 from pjrtctx._formats.onnx.operators.normalization import per_channel, widened
 from pjrtctx._formats.onnx.operators.table import (
+    MICROSOFT,
     Context,
     operator,
     product,
@@ -242,3 +243,8 @@ def columns_to_image(x: Value, image_shape: Known, block_shape: Known, **geometr
     columns = jnp.where(is_inside, x.reshape(len(x), -1, *places.shape), 0)
     flat = jnp.zeros((*columns.shape[:2], math.prod(image)), x.dtype).at[..., places].add(columns)
     return flat.reshape(*flat.shape[:2], *image)
+
+
+@operator("NhwcMaxPool", MICROSOFT)
+def channels_last_max_pool(x: Value, *, context: Context, **geometry: Any) -> Value:
+    return jnp.moveaxis(max_pool(jnp.moveaxis(x, -1, 1), context=context, **geometry)[0], 1, -1)

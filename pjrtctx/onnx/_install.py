@@ -1,0 +1,101 @@
+"""Puts pjrtctx where programs look for ONNX Runtime."""
+
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pjrtctx._types.errors import ArgumentError
+from pjrtctx.onnx import _errors, _providers
+
+NAME = "onnxruntime"
+_BACKEND = ("Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device")
+
+
+def install(target: str | None = None) -> None:
+    """Makes `import onnxruntime` give pjrtctx, for the rest of this process.
+
+    If ONNX Runtime is installed, its offline tools, such as `onnxruntime.quantization`, still import.
+
+    Args:
+        target: Where every session runs, such as "cuda", or "auto" for the best device. This
+            overrides the providers that a library asks for, which is often just the CPU.
+
+    Raises:
+        ArgumentError: onnxruntime has already been imported.
+        PlatformUnavailable: This machine cannot run that target.
+    """
+    import pjrtctx.onnx as own
+
+    if NAME in sys.modules and not hasattr(sys.modules[NAME], "_is_pjrtctx"):
+        raise ArgumentError(
+            "onnxruntime has already been imported, and libraries may hold on to it. Call "
+            "pjrtctx.onnx.install() before any import of it, or use python -m pjrtctx.onnx"
+        )
+    _providers.override(target)
+    if NAME in sys.modules:
+        return
+    real = importlib.util.find_spec(NAME)
+    folders = list(real.submodule_search_locations or ()) if real else []
+    inner = [str(Path(each, "capi")) for each in folders]
+    names = {name: getattr(own, name) for name in own.__all__ if name not in _BACKEND}
+    version = {"__version__": own.__version__, "get_version_string": lambda: own.__version__}
+    state = {**names, **_errors.CLASSES, "__getattr__": partial(_from_extension, tuple(inner))}
+    _add(NAME, {**names, **version, "_is_pjrtctx": True}, folders)
+    _add(f"{NAME}.backend", {"__getattr__": own.__getattr__})
+    _add(f"{NAME}.capi", {}, inner)
+    for each in ("onnxruntime_pybind11_state", "_pybind_state", "onnxruntime_inference_collection"):
+        _add(f"{NAME}.capi.{each}", state)
+    if not real:
+        sys.meta_path.append(_Listing(own.__version__))
+
+
+def _add(name: str, contents: Mapping[str, Any], folders: list[str] | None = None) -> None:
+    spec = ModuleSpec(name, None, is_package=folders is not None)
+    spec.submodule_search_locations = folders
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    vars(module).update(contents, __file__=__file__)
+    parent, _, last = name.rpartition(".")
+    if parent:
+        setattr(sys.modules[parent], last, module)
+
+
+def _from_extension(folders: tuple[str, ...], name: str) -> Any:
+    """The quantisers need a few functions of the real extension."""
+    return getattr(None if name.startswith("_") else _extension(folders), name)
+
+
+@cache
+def _extension(folders: tuple[str, ...]) -> ModuleType | None:
+    spec = PathFinder.find_spec("onnxruntime_pybind11_state", folders)
+    if spec is None or spec.loader is None:
+        return None
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+class _Listing(importlib.metadata.Distribution):
+    """Some libraries ask whether the package is installed before they import it."""
+
+    def __init__(self, version: str) -> None:
+        self._text = f"Metadata-Version: 2.1\nName: {NAME}\nVersion: {version}\n"
+
+    def read_text(self, filename: str) -> str | None:
+        return self._text if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(path)
+
+    def find_spec(self, *_: Any, **__: Any) -> None:
+        return None
+
+    def find_distributions(self, context: Any) -> Iterator[importlib.metadata.Distribution]:
+        if context.name in (None, NAME):
+            yield self

@@ -1,0 +1,311 @@
+"""`InferenceSession`, as ONNX Runtime has it."""
+
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pjrtctx._drivers.buffer import Buffer
+from pjrtctx._files import paths
+from pjrtctx._formats import onnx
+from pjrtctx._formats.model_file import Request
+from pjrtctx._formats.onnx.source import OnnxSource
+from pjrtctx._model.binding import Binding
+from pjrtctx._model.loader import Loader
+from pjrtctx._model.model import Model, runner_for, waiters
+from pjrtctx._targets.system import logger
+from pjrtctx._types.errors import ArgumentError, Error, ExecutionError, LoadError
+from pjrtctx.onnx import _providers
+from pjrtctx.onnx._errors import translated
+from pjrtctx.onnx._options import SessionOptions
+from pjrtctx.onnx._values import IOBinding, OrtValue
+
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
+Names = Sequence[str] | None
+
+
+class NodeArg(NamedTuple):
+    """An input or an output. In `shape`, a size that varies has its name, or else None."""
+
+    name: str
+    shape: list[int | str | None]
+    type: str
+
+
+class ModelMetadata(SimpleNamespace):
+    """What a model says of itself, in fields such as `custom_metadata_map`."""
+
+
+class InferenceSession:
+    """Runs an ONNX model through the methods of ONNX Runtime's class of the same name.
+
+    Its errors are pjrtctx's, and are also caught as ONNX Runtime's classes.
+
+    Args:
+        path_or_bytes: A path, as for `Platform.load`, or a serialized model.
+        sess_options: A `SessionOptions`.
+        providers: ONNX Runtime's names. A list of nothing but "CPUExecutionProvider" chooses the
+            CPU. Anything else chooses the best device, as `Context.auto_platform` does.
+        provider_options: A dict for each provider. `device_id` and `use_tf32` have an effect.
+        buckets: The bounds to compile for some dimensions, as for `Platform.load`.
+        **kwargs: ONNX Runtime's other keywords, which only tune it and are ignored.
+
+    Raises:
+        LoadError: The model cannot be read, or has operators that are not supported.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: Any = None,
+        providers: Sequence[str | tuple[str, Any]] | None = None,
+        provider_options: Any = None,
+        *,
+        buckets: Mapping[str, Iterable[int]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._sess_options = sess_options or SessionOptions()
+        self._buckets, self._lock = buckets, threading.Lock()
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        with translated():
+            self._place(providers, provider_options)
+            self._read(path_or_bytes)
+            self._model_path = None if self._model_bytes else os.fspath(path_or_bytes)
+            self._model = self._variant((), ())
+        if copy := getattr(self._sess_options, "optimized_model_filepath", None):
+            from onnx import load_model, save_model
+
+            save_model(load_model(self._binding.path, "protobuf"), copy, "protobuf")
+
+    def run(
+        self, output_names: Names, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """Runs the model.
+
+        Args:
+            output_names: The outputs to return, or None for all of them.
+            input_feed: An array, an OrtValue or nested lists for each input, by name. A sequence is
+                a list, and a map is a dict.
+            run_options: A `RunOptions`.
+
+        Returns:
+            A list with a NumPy array, a list or a dict for each of the outputs.
+
+        Raises:
+            ArgumentError: A name is unknown, or an input is missing or does not fit.
+            ExecutionError: The run failed.
+        """
+        return self._run(output_names, input_feed, run_options, on_device=False)
+
+    def run_with_ort_values(
+        self,
+        output_names: Names,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: Any = None,
+    ) -> list[OrtValue]:
+        """Does what `run` does, and leaves the results on the device."""
+        results = self._run(output_names, input_dict_ort_values, run_options, on_device=True)
+        return [OrtValue(each, self._placement.platform.target) for each in results]
+
+    def run_async(
+        self,
+        output_names: Names,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], None],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Returns at once. Another thread then calls `callback(outputs, user_data, error_text)`."""
+
+        def finish(run: Any) -> None:
+            error = run.exception()
+            callback([] if error else run.result(), user_data, str(error or ""))
+
+        waiters().submit(self.run, output_names, dict(input_feed), run_options).add_done_callback(
+            finish
+        )
+
+    def io_binding(self) -> IOBinding:
+        """Returns an empty IOBinding."""
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """Runs the model on what is bound. `iobinding.get_outputs()` then has the results."""
+        inputs, outputs = iobinding._inputs, iobinding._outputs
+        if not outputs:
+            raise ArgumentError("no output is bound")
+        replaced = {id(x) for x in outputs.values() if isinstance(x, OrtValue) and not x._is_shared}
+        donated = [name for name, value in inputs.items() if id(value) in replaced]
+        results = self._run(list(outputs), inputs, run_options, on_device=True, donated=donated)
+        iobinding._results = []
+        for target, result in zip(outputs.values(), results, strict=True):
+            if isinstance(target, OrtValue):
+                with translated():
+                    target._assign(result)
+            iobinding._results.append(
+                OrtValue(result, target) if isinstance(target, str) else target
+            )
+
+    def get_inputs(self) -> list[NodeArg]:
+        """Returns the `name`, `shape` and `type` of each input."""
+        return [self._described(spec.name) for spec in self._about.inputs]
+
+    def get_outputs(self) -> list[NodeArg]:
+        """Returns the `name`, `shape` and `type` of each output."""
+        return [self._described(spec.name) for spec in self._about.outputs]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """Returns the inputs that have a default, and so may be left out."""
+        return list(map(self._described, self._about.overridable))
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """Returns the model's metadata."""
+        about = self._about
+        return ModelMetadata(**about.about._asdict(), custom_metadata_map=dict(about.metadata))
+
+    def get_providers(self) -> list[str]:
+        """Returns the name that ONNX Runtime would have for the device in use, then the CPU's."""
+        return list(self._placement.providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Returns the options that each provider in use was given."""
+        return dict(self._placement.providers)
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """Moves the session, as if it had been made with these arguments."""
+        with translated():
+            self._place(providers, provider_options)
+            self._model = self._variant((), ())
+
+    def get_session_options(self) -> Any:
+        """Returns the options that the session was made with."""
+        return self._sess_options
+
+    def disable_fallback(self) -> None:
+        """Has no effect, since a session never moves to the CPU after an error."""
+
+    def enable_fallback(self) -> None:
+        """Has no effect, since a session never moves to the CPU after an error."""
+
+    def end_profiling(self) -> str:
+        """Returns "", since no profile is written. `pjrtctx bench` writes one."""
+        return ""
+
+    def _setting(self, kind: str) -> dict[str, Any]:
+        return getattr(self._sess_options, f"_{kind}", {})
+
+    def _place(self, providers: Any, options: Any) -> None:
+        threads = getattr(self._sess_options, "intra_op_num_threads", 0)
+        self._placement = _providers.place(providers, options, threads)
+        self._variants: dict[Any, Model] = {}
+
+    def _read(self, model: Any) -> None:
+        if isinstance(model, bytes):
+            folder = tempfile.TemporaryDirectory(prefix="pjrtctx-")  # weights are read when needed
+            weakref.finalize(self, folder.cleanup)
+            (path := Path(folder.name, "model.onnx")).write_bytes(model)
+        else:
+            path = paths.to_read(model, "the model")
+        platform, data = self._placement.platform, self._setting("entries").get(DATA_FOLDER)
+        self._request = Request(platform.target, platform._backend.cache, None, data and Path(data))
+        self._binding = binding = Binding(path, self._request)
+        with paths.reading(path):
+            if not isinstance(source := binding.file.source, OnnxSource):
+                raise LoadError("it is not an ONNX model")
+            binding.require(platform.target)
+        stored = {spec.name for spec in source.description.initializers}
+        if given := {n: x for n, x in self._setting("initializers").items() if n in stored}:
+            self._binding = Binding(path, self._request, given, file=binding.file)
+        self._source: Any = self._binding.file.source
+        self._about = about = self._source.description
+        self._outputs = {spec.name: at for at, spec in enumerate(about.outputs)}
+        self._dtypes = {s.name: s.dtype for s in (*about.initializers, *about.inputs)}
+        self._scalars = [spec.name for spec in about.inputs if spec.shape == ()]
+        self._optional = {
+            s.name: None for s in about.inputs if about.declared[s.name].type.startswith("opt")
+        }
+        self._fixed = [
+            (spec.name, axis, size)
+            for spec in about.inputs
+            for axis, size in enumerate(self._described(spec.name).shape)
+            if isinstance(size, int) and size != spec.shape[axis]
+        ]
+        logger.info("the session for %s runs on %s", path, self._placement.device)
+
+    def _variant(self, changed: Sequence[str], donated: Sequence[str]) -> Model:
+        """Returns the model in which these inputs are fed in another way, and those are consumed."""
+        with self._lock:
+            if (key := (tuple(changed), tuple(donated))) not in self._variants:
+                binding, (platform, device, options, _) = self._binding, self._placement
+                if changed or donated:
+                    tensors = [weight.values() for weight in binding.weights.values()]
+                    file = onnx.interpret(self._source.with_inputs(changed), tensors, self._request)
+                    positions = [file.names.index(name) for name in donated]
+                    own = Binding(binding.path, self._request, None, positions, file)
+                    own.weights = dict(zip(own.weights, binding.weights.values(), strict=True))
+                    binding = own
+                loader = Loader(
+                    binding, platform._compiler(None, device, None, options), platform._store
+                )
+                self._variants[key] = Model(runner_for(loader, self._buckets))
+            return self._variants[key]
+
+    def _described(self, name: str) -> NodeArg:
+        type, shape, denotations = self._about.declared[name]
+        by_name, by_denotation = self._setting("by_name"), self._setting("by_denotation")
+        sizes = [
+            n if isinstance(n, int) else by_name.get(n, by_denotation.get(what.lower(), n or None))
+            for n, what in zip(shape, denotations, strict=True)
+        ]
+        return NodeArg(name, sizes, type)
+
+    def _run(
+        self,
+        names: Names,
+        given: Mapping[str, Any],
+        options: Any,
+        on_device: bool,
+        donated: Sequence[str] = (),
+    ) -> list[Any]:
+        try:
+            if getattr(options, "terminate", False):
+                raise ExecutionError("the run was not started, because terminate is set")
+            if unknown := [name for name in names or () if name not in self._outputs]:
+                raise ArgumentError(
+                    f"the model has no output {unknown[0]!r}; it has {', '.join(self._outputs)}"
+                )
+            feed = self._optional | {
+                n: x if type(x) is np.ndarray else self._fed(n, x) for n, x in given.items()
+            }
+            for name, axis, size in self._fixed:
+                if name in feed and getattr(feed[name], "shape", ())[axis : axis + 1] != (size,):
+                    raise ArgumentError(f"the options fix axis {axis} of {name!r} at {size}")
+            changed = [name for name in self._about.overridable if name in feed]
+            changed += [n for n in self._scalars if getattr(feed.get(n), "shape", None) == (1,)]
+            model = self._variant(changed, donated) if changed or donated else self._model
+            results = model(**feed) if on_device else model.run(**feed)
+        except Error:
+            with translated():
+                raise
+        results = results if isinstance(results, tuple) else (results,)
+        return [results[self._outputs[name]] for name in names] if names else list(results)
+
+    def _fed(self, name: str, value: Any) -> Any:
+        platform, device = self._placement[:2]
+        if isinstance(value, OrtValue):
+            content = value._content
+            is_elsewhere = isinstance(content, Buffer) and content.device is not device
+            if is_elsewhere or (value._device != "cpu" and isinstance(content, np.ndarray)):
+                value._content = platform.put(content, device)
+            return value._content
+        dtype = self._dtypes.get(name)
+        if isinstance(value, list) and dtype is not None and not dtype.hasobject:
+            return np.array(value, dtype)
+        return value
