@@ -4,11 +4,12 @@ VENV ?= .venv
 VENDOR ?= build/vendor
 FRAMEWORKS_PYTHON ?= python3.11
 FRAMEWORKS_VENV ?= .venv-frameworks
+LIBRARIES_VENV ?= .venv-libraries
 PYTEST_FLAGS ?=
 FUZZ_FLAGS ?= --seconds 300
 TIERS ?= (download or vendor or emulated$(if $(STABLEHLO_TESTDATA), or suite)) and not frameworks
 EXTRA ?= dev
-BENCHMARKS ?= models passes serving decoding start calls weights callbacks sharded
+BENCHMARKS ?= jobs models passes serving decoding start calls weights callbacks sharded
 
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -n auto --dist worksteal
@@ -19,7 +20,7 @@ CARRIED := cffi flatbuffers huggingface-hub hypothesis onnx onnxruntime pillow p
 MODELS := XDG_CACHE_HOME=$(CURDIR)/wheelhouse/models HF_HUB_CACHE=$(CURDIR)/wheelhouse/models/hub
 OFFLINE := PYTHONPATH=$(CURDIR):$(CURDIR)/build/carried HF_HUB_OFFLINE=1 $(MODELS)
 
-.PHONY: run test test-tiers test-frameworks test-all test-tpu test-gpu fuzz sanitize lint bench
+.PHONY: run test test-tiers test-frameworks test-libraries test-all test-tpu test-gpu fuzz sanitize lint bench
 
 run: $(VENV)/.installed
 	$(RUN) examples/spiral/export.py build/spiral
@@ -37,8 +38,16 @@ test-frameworks: $(VENV)/.installed
 		VENV=$(FRAMEWORKS_VENV) VENDOR=$(VENDOR)-frameworks EXTRA=frameworks \
 		TIERS="frameworks or both_plugins"
 
+# RapidOCR asks for an OpenCV that needs a desktop's libraries, and only whole runs install PyTorch.
+test-libraries:
+	$(MAKE) $(LIBRARIES_VENV)/.installed-libraries PYTHON=$(FRAMEWORKS_PYTHON) VENV=$(LIBRARIES_VENV)
+	$(LIBRARIES_VENV)/bin/pip install --quiet --no-deps --force-reinstall opencv-python-headless
+	$(if $(WHOLE),$(LIBRARIES_VENV)/bin/pip install --quiet torch==2.13.0 optimum-onnx onnxscript accelerate)
+	$(LIBRARIES_VENV)/bin/python -m pytest -n auto -m "classical or libraries" $(PYTEST_FLAGS) \
+		tests/libraries tests/onnx_format/test_classical.py
+
 test-all:
-	WHOLE=1 $(MAKE) test test-tiers test-frameworks
+	WHOLE=1 $(MAKE) test test-tiers test-frameworks test-libraries
 
 test-tpu: $(VENV)/.installed-dev $(VENDOR)/tpu/.installed
 	VENDOR=$(VENDOR) $(PYTEST) -m libtpu $(PYTEST_FLAGS)

@@ -28,7 +28,9 @@ EXPERTS = {
 @pytest.mark.parametrize("node", EXPERTS)
 def test_an_operator_on_rows(agrees, written, node):
     text = f"g (float[n, 32] x, float[n, 4] r) => (float[] y) {{ y = com.microsoft.{node} }}"
-    agrees(written(text, **dict(zip("abcdef", EXPERTS[node], strict=False))), *ROWS)
+    path = written(text, **dict(zip("abcdef", EXPERTS[node], strict=False)))
+    # ONNX Runtime also rounds the activations for blocks of 8-bit weights.
+    agrees(path, *ROWS, tolerance=5e-2 if "bits = 8" in node else 1e-4)
 
 
 @pytest.mark.parametrize(

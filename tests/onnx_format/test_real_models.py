@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import zoo
 from oracles import onnxruntime
-from support import floats, python, whole_only
+from support import floats, whole_only
 
 from pjrtctx import LoadError
 
@@ -60,26 +60,6 @@ def test_paddle_ocr(agrees, part, shapes):
 
 
 @download
-@whole_only
-def test_rapidocr_reads_the_same_text_through_our_session(tmp_path):
-    page(128, 320).save(tmp_path / "page.png")
-    code = """
-        import importlib, sys
-        sys.path.append(sys.argv[1])
-        sys.modules["onnxruntime"] = importlib.import_module(sys.argv[2])
-        from rapidocr_onnxruntime import RapidOCR
-        print([text for _, text, _ in RapidOCR()(sys.argv[3])[0]])
-    """
-    folder = zoo.unpacked_wheel("rapidocr_onnxruntime")
-    ours, theirs = (
-        python(code, folder, name, tmp_path / "page.png").stdout
-        for name in ("pjrtctx.onnx", "onnxruntime")
-    )
-    assert ours == theirs
-    assert "PJRT" in ours
-
-
-@download
 def test_the_voice_detector(agrees):
     feeds = (
         {"input": floats(n, length) / 9, "state": floats(2, n, 128) / 9, "sr": np.array(rate)}
@@ -95,3 +75,27 @@ def test_a_detector(agrees, tmp_path, suppresses):
     feeds = [{"images": floats(1, 3, 160, 160, seed=n) * n} for n in (0, 2)]
     model = agrees(tmp_path / "m", *feeds)
     assert len({len(model.run(**feed)) for feed in feeds}) == 1 + suppresses
+
+
+@download
+@whole_only
+def test_piper_without_noise(agrees):
+    texts = (np.random.default_rng(n).integers(14, 60, (1, n)) for n in (30, 50, 41))
+    feeds = ({"input": x, "input_lengths": np.array(x.shape[1:])} for x in texts)
+    agrees(zoo.piper(), *(x | {"scales": np.float32([0, 1, 0])} for x in feeds), tolerance=5e-3)
+
+
+@download
+@whole_only
+@pytest.mark.parametrize("name", ["model", "model_quantized"])
+def test_kokoro_has_the_spectrogram_that_it_has_in_onnx_runtime(accelerator_or_cpu, name):
+    random, model = np.random.default_rng(0), accelerator_or_cpu.load(zoo.kokoro(name))
+    voice = {"style": random.normal(0, 0.1, (1, 256)).astype("f"), "speed": np.float32([1])}
+    session = onnxruntime.InferenceSession(zoo.kokoro(name))
+    for length in (20, 27):
+        feed = {"input_ids": random.integers(14, 60, (1, length)), **voice}
+        ours, theirs = (
+            abs(np.fft.rfft(audio.reshape(-1, 600))).mean(0)
+            for audio in (model.run(**feed), session.run(None, feed)[0])
+        )
+        assert np.corrcoef(ours, theirs)[0, 1] > 0.95

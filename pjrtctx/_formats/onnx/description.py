@@ -2,7 +2,7 @@
 
 import graphlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -49,7 +49,7 @@ def with_initializers(skeleton: bytes, values: Mapping[str, str]) -> list[bytes]
     return [model.SerializeToString()]
 
 
-def with_inputs(skeleton: bytes, names: Sequence[str]) -> list[bytes]:
+def with_inputs(skeleton: bytes, names: tuple[str, ...]) -> list[bytes]:
     """Lets these inputs be fed in place of their initializers, or else as [1] and not a scalar."""
     model = parse(skeleton)
     stored = [each.name for each in model.graph.initializer]

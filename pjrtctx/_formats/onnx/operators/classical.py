@@ -127,6 +127,7 @@ def linear_classifier(
     coefficients: Floats,
     intercepts: Floats,
     classlabels_ints: Sequence[int] = (0, 1),
+    classlabels_strings: Sequence[str] = (),  # which passes.py has replaced by numbers
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> tuple[Value, Value]:
@@ -174,7 +175,8 @@ def svm_regressor(
 def svm_classifier(
     x: Value,
     *,
-    classlabels_ints: Sequence[int],
+    classlabels_ints: Sequence[int] = (),
+    classlabels_strings: Sequence[str] = (),
     coefficients: Floats,
     rho: Floats,
     support_vectors: Floats = (),

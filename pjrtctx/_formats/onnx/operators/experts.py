@@ -117,4 +117,5 @@ def quantized_mixture(
         )
 
     layers = [(given[3 * n + 2], given[3 * n], given[3 * n + 1], given[9 + n]) for n in range(3)]
+    attributes["normalize_routing_weights"] = 1  # as ONNX Runtime's CPU does, whatever it says
     return _mixture(x, router, layers, matrix, **attributes)

@@ -148,7 +148,7 @@ def regressor(
 def classifier(
     x: Value,
     *,
-    classlabels_int64s: Sequence[int],
+    classlabels_int64s: Sequence[int] = (),
     post_transform: str = "NONE",
     context: Context,
     **given: Any,
