@@ -1,6 +1,6 @@
 """Times whole jobs from the start of a process, beside ONNX Runtime on the same inputs.
 
-The decoders need the exported files that docs/benchmarks.md describes, in --exports.
+The decoders and detectors need the exported files that docs/benchmarks.md describes, in --exports.
 """
 
 import argparse
@@ -21,6 +21,8 @@ JOBS = {
     "smollm2": lambda exports: ("decoder", exports / "smol/model.onnx"),
     "smollm2-int4": lambda exports: ("decoder", exports / "smol4/model.onnx"),
     "t5": lambda exports: ("merged_decoder", exports / "t5"),
+    "faster-rcnn": lambda exports: ("detector", exports / "faster_rcnn.onnx"),
+    "ssd": lambda exports: ("detector", exports / "ssd.onnx"),
     "piper": lambda exports: ("piper", zoo.piper()),
     "kokoro": lambda exports: ("kokoro", zoo.kokoro()),
 }
@@ -37,6 +39,9 @@ def timed(runtime, job, paths, folder):
 
 def compare(name, exports, rounds):
     job, *paths = JOBS[name](exports)
+    if not all(path.exists() for path in paths):
+        print(f"{name}: {paths[0]} is missing")
+        return
     with tempfile.TemporaryDirectory() as folder:
         cold = timed("pjrtctx.onnx", job, paths, folder)[0]
         runs = [

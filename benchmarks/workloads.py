@@ -120,6 +120,15 @@ def kokoro(ort, path):
     return [model.run(None, feed)[0].std() for feed in feeds]
 
 
+def detector(ort, path):
+    """40 pictures of different sizes. The best scores are compared."""
+    model, random = session(ort, path), np.random.default_rng(0)
+    pictures = (random.random((3, *random.integers(240, 640, 2)), "f") for _ in range(40))
+    found = (model.run(None, {"image": each}) for each in pictures)
+    scores = (next(y for y in each if y.ndim == 1 and y.dtype.kind == "f") for each in found)
+    return [[len(each) / 100, *np.resize(each, 5)] for each in scores]
+
+
 if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     runtime, job, output, *paths = sys.argv[1:]

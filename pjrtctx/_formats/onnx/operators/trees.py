@@ -14,7 +14,7 @@ from pjrtctx._formats.onnx.values import Value
 MODES = "LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER"
 AGGREGATES = "AVERAGE", "SUM", "MIN", "MAX"
 TRANSFORMS = "NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"
-ROWS_AT_ONCE = 256  # so that their places in the trees stay in the processor's cache
+PATHS_AT_ONCE = 2**20  # rows times trees, which limits the memory
 
 _TESTS = jnp.less_equal, jnp.less, jnp.greater_equal, jnp.greater, jnp.equal, jnp.not_equal
 
@@ -40,16 +40,16 @@ class Forest(NamedTuple):
         raise ValueError("a tree has a cycle")
 
     def leaves(self, x: Value) -> Value:
-        """Returns the leaf that each row reaches in each tree."""
+        """Returns the leaf that each row reaches in each tree, as [trees, rows]."""
         is_branch = self.children[:, 0] != np.arange(len(self.children))
         modes, children = np.unique(self.modes[is_branch]), self.children.ravel().astype(np.int32)
-        starts = jnp.arange(len(x), np.int32)[:, None] * x.shape[1]
+        rows, columns = jnp.arange(len(x), np.int32), x.T.ravel()
 
         def descend(_: Value, nodes: Value) -> Value:
             def of(table: Any) -> Value:
                 return jnp.take(table, nodes, 0)
 
-            value = jnp.take(x.ravel(), starts + of(self.features.astype(np.int32)), 0)
+            value = jnp.take(columns, of(self.features.astype(np.int32) * len(x)) + rows, 0)
             goes: Value = False
             for mode in modes:
                 if MODES[mode] == "MEMBER":
@@ -61,7 +61,7 @@ class Forest(NamedTuple):
                 goes |= (value != value) & of(self.missing_is_true)
             return jnp.take(children, 2 * nodes + goes, 0)
 
-        roots = jnp.broadcast_to(self.roots.astype(np.int32), (len(x), len(self.roots)))
+        roots = jnp.broadcast_to(self.roots.astype(np.int32)[:, None], (len(self.roots), len(x)))
         return lax.fori_loop(0, self.depth(), descend, roots)
 
     def scores(self, x: Value, aggregate: str) -> Value:
@@ -74,15 +74,16 @@ class Forest(NamedTuple):
         votes = np.where(np.isnan(self.votes), fill, self.votes).astype(x.dtype)
 
         def score(rows: Value) -> Value:
-            total = combine(jnp.take(votes, self.leaves(rows), 0), 1)
+            total = combine(jnp.take(votes, self.leaves(rows), 0), 0)
             return jnp.where(total == fill, 0, total)
 
-        rows = jnp.asarray(padded(x))
-        if len(rows) <= ROWS_AT_ONCE:
+        rows, most = jnp.asarray(padded(x)), max(PATHS_AT_ONCE // len(self.roots), 1)
+        share = -(-len(rows) // -(-max(len(rows), 1) // most))
+        if len(rows) <= most:
             total = score(rows)
         else:
-            rows = jnp.pad(rows, [(0, -len(rows) % ROWS_AT_ONCE), (0, 0)])
-            total = lax.map(score, rows.reshape(-1, ROWS_AT_ONCE, rows.shape[1]))
+            rows = jnp.pad(rows, [(0, -len(rows) % share), (0, 0)])
+            total = lax.map(score, rows.reshape(-1, share, rows.shape[1]))
             total = total.reshape(len(rows), -1)[: len(padded(x))]
         total = total / len(self.roots) if aggregate == "AVERAGE" else total
         return ranged(total, [x.shape[0], votes.shape[1]])
