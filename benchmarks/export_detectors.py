@@ -1,4 +1,4 @@
-"""Writes torchvision's detectors, with their post-processing and with seeded weights, to a folder."""
+"""Writes torchvision's detectors, with post-processing and seeded weights, to a folder."""
 
 import sys
 from pathlib import Path

@@ -53,7 +53,8 @@ def compare(name, exports, rounds):
     )
     gap = abs(ours[2] - theirs[2]).max() if ours[2].shape == theirs[2].shape else np.inf
     print(
-        f"{name}: {ours[0]:.1f} s warm, {ours[0] / theirs[0]:.2f} of ONNX Runtime's {theirs[0]:.1f} s; "
+        f"{name}: {ours[0]:.1f} s warm, "
+        f"{ours[0] / theirs[0]:.2f} of ONNX Runtime's {theirs[0]:.1f} s; "
         f"{cold - ours[0]:.1f} s more when cold; {ours[1] / theirs[1]:.2f} of its peak memory; "
         f"results differ by {gap / abs(theirs[2]).max():.1e} of the largest",
         flush=True,

@@ -113,5 +113,5 @@ def accelerator_or_cpu(request, _isolated_environment):
         yield platform
 
 
-# Padding that leaks into a result then shows as NaN. "all" is stricter, but hides kernels' patterns.
+# Padding that leaks into a result then shows as NaN. "all" would hide the kernels' patterns.
 os.environ.setdefault("PJRTCTX_POISON_PADDING", "inputs")

@@ -34,10 +34,10 @@ class Model:
 
     It takes and returns what the exported function did, less the arguments that are bound to
     weights. An argument can be given by position or by name. Its arrays may be NumPy arrays,
-    Buffers, other libraries' arrays or Python scalars, and are never cast to another dtype. Any number
-    of threads may call it. An ONNX model returns one array, or a tuple that can also be indexed by
-    name, and each of its programs serves a range of sizes. Any other model with symbolic sizes is
-    compiled for each new shape, or for each bucket.
+    Buffers, other libraries' arrays or Python scalars, and are never cast to another dtype. Any
+    number of threads may call it. An ONNX model returns one array, or a tuple that can also be
+    indexed by name, and each of its programs serves a range of sizes. Any other model with symbolic
+    sizes is compiled for each new shape, or for each bucket.
 
     Attributes:
         inputs: The name, shape and dtype of each array in the arguments.

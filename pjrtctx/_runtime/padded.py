@@ -89,7 +89,7 @@ def _memory(address: int, shape: Shape, dtype: DType) -> Array:
 
 
 def copy_all(pairs: Sequence[tuple[Buffer | Array, Buffer | Array]], threads: int = 1) -> None:
-    """Writes each value to the start of an array, or of an addressable Buffer that nobody else has."""
+    """Writes each value to the start of an array, or of an addressable Buffer of our own."""
     pinned, parts = [], []
 
     def contents(x: Buffer | Array) -> Array:

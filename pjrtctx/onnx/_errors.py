@@ -9,8 +9,8 @@ from typing import cast
 from pjrtctx._types.errors import ArgumentError, Error, LoadError, PlatformUnavailable
 
 _NAMES = """
-    EPFail EngineError Fail InvalidArgument InvalidGraph InvalidProtobuf ModelLoadCanceled ModelLoaded
-    ModelRequiresCompilation NoModel NoSuchFile NotFound NotImplemented RuntimeException
+    EPFail EngineError Fail InvalidArgument InvalidGraph InvalidProtobuf ModelLoadCanceled
+    ModelLoaded ModelRequiresCompilation NoModel NoSuchFile NotFound NotImplemented RuntimeException
 """
 CLASSES: dict[str, type] = {name: type(name, (Exception,), {}) for name in _NAMES.split()}
 

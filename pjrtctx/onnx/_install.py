@@ -21,7 +21,7 @@ _BACKEND = ("Backend", "is_compatible", "prepare", "run_model", "run_node", "sup
 def install(target: str | None = None) -> None:
     """Makes `import onnxruntime` give pjrtctx, for the rest of this process.
 
-    If ONNX Runtime is installed, its offline tools, such as `onnxruntime.quantization`, still import.
+    If ONNX Runtime is installed, its tools, such as `onnxruntime.quantization`, still import.
 
     Args:
         target: Where every session runs, such as "cuda", or "auto" for the best device. This

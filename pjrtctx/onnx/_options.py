@@ -102,7 +102,7 @@ def _entry(entries: dict[str, str], key: str) -> str:
 
 
 def set_seed(seed: int) -> None:
-    """Makes the random operators of later sessions repeatable, unless they have seeds of their own."""
+    """Makes later sessions' random operators repeatable, unless they have their own seeds."""
     host.seed(seed)
 
 

@@ -240,7 +240,7 @@ class InferenceSession:
         logger.info("the session for %s runs on %s", path, self._placement.device)
 
     def _variant(self, changed: Sequence[str], donated: Sequence[str]) -> Model:
-        """Returns the model in which these inputs are fed in another way, and those are consumed."""
+        """Returns the model with some inputs fed in another way, and some consumed."""
         with self._lock:
             if (key := (tuple(changed), tuple(donated))) not in self._variants:
                 binding, (platform, device, options, _) = self._binding, self._placement

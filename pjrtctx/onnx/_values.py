@@ -26,7 +26,7 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
-        """On the CPU this shares the array's memory. A copy goes to any other device at first use."""
+        """On the CPU this shares the array's memory. Another device gets a copy at first use."""
         array = np.asarray(numpy_obj)
         return (
             cls(array, is_shared=True) if device_type == "cpu" else cls(array.copy(), device_type)
@@ -119,7 +119,8 @@ class OrtValue:
         old = self._content
         if (new.shape, new.dtype) != (old.shape, old.dtype):
             raise ArgumentError(
-                f"an OrtValue of {describe(old.shape, old.dtype)} cannot hold {describe(new.shape, new.dtype)}"
+                f"an OrtValue of {describe(old.shape, old.dtype)} cannot hold "
+                f"{describe(new.shape, new.dtype)}"
             )
         if self._is_shared:
             old[...] = np.asarray(new)

@@ -33,7 +33,7 @@ def seed(number: int) -> None:
 
 
 def given(value: Any, declared: str, spec: TensorSpec) -> Any:
-    """Returns an argument as the steps take it. `declared` is a type such as "seq(tensor(int64))"."""
+    """Returns an argument as the steps take it. `declared` is such as "seq(tensor(int64))"."""
     what = f"argument {spec.name!r}"
     kind, _, inner = declared[:-1].partition("(")
     if kind == "optional":

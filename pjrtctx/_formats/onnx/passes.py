@@ -112,7 +112,7 @@ def _may_train(node: Any, graph: Any) -> bool:
 
 
 def _merged(nodes: list[Any], graph: Any) -> list[Any]:
-    """Removes what repeats an earlier node or tensor, as exporters' shape arithmetic mostly does."""
+    """Removes what repeats an earlier node or tensor, as most arithmetic on shapes does."""
     captured = {name for node in nodes if subgraphs(node) for name in reads(node)}
     same: dict[str, str] = {}
     seen: dict[Any, Any] = {}

@@ -22,14 +22,18 @@ class Axis(NamedTuple):
     is_tokens: bool = False  # whether it is the last axis of whole numbers for each item of a batch
 
 
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 def rounded(size: int) -> int:
     """Small sizes go up to a power of two, and larger ones also to halfway between those."""
-    power = 1 << (size - 1).bit_length()
+    power = _power_of_two(size)
     return power * 3 // 4 if power > 256 and size <= power * 3 // 4 else power
 
 
 def capacity(size: int) -> int:
-    return LEAST_CAPACITY if size <= LEAST_CAPACITY else max(1 << (size - 1).bit_length(), 1024)
+    return LEAST_CAPACITY if size <= LEAST_CAPACITY else max(_power_of_two(size), 1024)
 
 
 def exact(operands: tuple[Operand, ...], sizes: tuple[int, ...]) -> Request:
@@ -63,7 +67,7 @@ def chosen(
             own[at] = rounded(size)
             shared[at] = max(
                 [
-                    rounded(min(max(history), MAX_RANGED)),
+                    _power_of_two(min(max(history), MAX_RANGED)),
                     *(e.bounds[at] for e in earlier if e.groups[at] != EXACT),
                 ]
             )

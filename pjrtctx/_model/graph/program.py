@@ -29,7 +29,7 @@ STEP_SECONDS = ContextVar[dict[str, float] | None]("step_seconds", default=None)
 
 
 def poison() -> str:
-    """Returns the tests' switch: "inputs" spoils the padding of arguments, and "all" any other too."""
+    """For tests, "inputs" spoils the padding of arguments, and "all" that of every node too."""
     return os.environ.get("PJRTCTX_POISON_PADDING", "")
 
 
@@ -124,7 +124,7 @@ class Program:
 
     @cached_property
     def shortcuts(self) -> tuple[Launch[Any], Launch[Any]] | None:
-        """Returns launchers that take a call with exactly this program's shapes, if it has those."""
+        """The launchers of an exact program, which check a call's shapes by themselves."""
         if self.request.is_ranged or self._is_counted or not hasattr(self.loaded, "executable"):
             return None
         executable = self.loaded.executable
@@ -149,7 +149,7 @@ class Program:
         run: Run,
         is_last: bool,
     ) -> list[Any]:
-        """`terms` are the contract's for this call, and `donated` the arrays that it may consume."""
+        """`terms` are the contract's for this call, and it may consume the `donated` arrays."""
         contract, executable = self.contract, self.loaded.executable
         copies: list[Any] = []
         inputs = [self._fitted(at, x, at in donated, copies) for at, x in enumerate(arrays)]

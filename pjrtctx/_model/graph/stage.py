@@ -208,7 +208,8 @@ class Stage:
                 if node := program.contract.exact_because:
                     reason = f"{node} needs exact sizes"
                 warn(
-                    f"the model has been compiled {PATIENCE} times, and each compile stalls a call, because {reason}"
+                    f"the model has been compiled {PATIENCE} times, and each compile stalls a "
+                    f"call, because {reason}"
                 )
 
     def _load(self, request: Request, keep: bool = False) -> Program:

@@ -47,8 +47,8 @@ _ELEMENTWISE = """
     abs add arccos arccosh arcsin arcsinh arctan arctanh bitwise_and bitwise_or bitwise_xor ceil
     clip copysign cos cosh equal exp expm1 floor fmod greater greater_equal imag invert isinf isnan
     less less_equal log log1p logaddexp logical_and logical_not logical_or logical_xor maximum
-    minimum mod multiply negative not_equal power real reciprocal rint sign sin sinh sqrt subtract tan tanh
-    where
+    minimum mod multiply negative not_equal power real reciprocal rint sign sin sinh sqrt subtract
+    tan tanh where
 """
 globals().update({name: elementwise(getattr(jnp, name)) for name in _ELEMENTWISE.split()})
 

@@ -193,7 +193,7 @@ def append(past: Value, new: Value, axis: int) -> Value:
 
 
 def written(cache: Value, new: Value, starts: Value, latest: Dim) -> Value:
-    """Writes rows along axis 2, from a start for each item of the batch that is at most `latest`."""
+    """Writes rows along axis 2, from a start for each item. No start is past `latest`."""
     array, extent = jnp.asarray(padded(cache)), padded(new).shape[2]
     if sizes.varies(new.shape[2]) and latest + extent > array.shape[2]:
         array = _extended(array, 2, sizes.bound(latest) + extent)
@@ -270,7 +270,7 @@ Axes = list[tuple[Dim, int]]
 
 
 def _groups(old: Axes, new: list[Dim]) -> list[tuple[Axes, list[Dim]]]:
-    """Cuts both shapes into as many runs of axes as can be that have the same number of elements."""
+    """Cuts both shapes into the shortest runs of axes that have the same number of elements."""
 
     def shortest(old: Axes, new: list[Dim]) -> tuple[int, int] | None:
         for i, j in sorted(np.ndindex(len(old) + 1, len(new) + 1), key=sum)[1:-1]:

@@ -1,6 +1,5 @@
 """Small tensors that hold sizes, such as the result of `Shape`, and the arithmetic on them."""
 
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -96,6 +95,7 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "Min": lambda *numbers: reduce(_of_floats("min"), numbers),
     "Max": lambda *numbers: reduce(_of_floats("max"), numbers),
 }
+_REDUCED = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMin": "Min", "ReduceMax": "Max"}
 _COMPARISONS = {
     "Equal": operator.eq,
     "Less": operator.lt,
@@ -134,10 +134,14 @@ def moved(
 def computed(kind: str, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Value:
     """Returns the result of an arithmetic operator, or None if the program must compute it."""
     dtype, arrays = inputs[0].dtype, [objects(each) for each in inputs if each is not None]
-    if kind == "ReduceProd" and inputs[0].ndim == 1 and dtype.kind == "i":
-        if attributes.get("noop_with_empty_axes"):
+    functions = _WHOLE if dtype.kind == "i" else _FLOAT if dtype == np.float32 else {}
+    if kind in _REDUCED and _REDUCED[kind] in functions and inputs[0].ndim <= 1:
+        if attributes.get("noop_with_empty_axes") or not inputs[0].size:
             return None
-        return tensor([math.prod(arrays[0].flat)], [1] * attributes.get("keepdims", 1), dtype)
+        if dtype.kind == "f" and kind in ("ReduceSum", "ReduceProd"):  # whose order is open
+            return None
+        shape = [1] * attributes.get("keepdims", 1) * inputs[0].ndim
+        return tensor([reduce(functions[_REDUCED[kind]], arrays[0].flat)], shape, dtype)
     function: Callable[..., Any] | None
     if kind == "Cast":
         dtype = DTYPES.get(attributes["to"])
@@ -150,13 +154,13 @@ def computed(kind: str, inputs: Sequence[Value], attributes: Mapping[str, Any]) 
         function = _FLOAT[kind] if dtype == np.float64 else lambda *n: single(_FLOAT[kind](*n))
     else:
         return None
-    if function is None or (shape := np.broadcast(*arrays)).size > MAX_ELEMENTS:
+    if function is None or (rows := np.broadcast(*arrays)).size > MAX_ELEMENTS:
         return None
     is_counted = any(sizes.is_counted(each) for array in arrays for each in array.flat)
-    if kind in _COMPARISONS and shape.size > MAX_COMPARED:
+    if kind in _COMPARISONS and rows.size > MAX_COMPARED:
         return None
     try:
-        return tensor([function(*numbers) for numbers in shape], shape.shape, dtype)
+        return tensor([function(*numbers) for numbers in rows], rows.shape, dtype)
     except NeedsExact:
         if is_counted:
             return None
