@@ -38,7 +38,28 @@ def onnx_operators():
         yield f"| {family} | {', '.join(sorted(rows[family]))} |"
 
 
-TABLES = {"docs/errata.md": errata, "docs/onnx.md": onnx_operators}
+MIMICKED = "InferenceSession", "SessionOptions", "RunOptions", "OrtValue", "IOBinding"
+
+
+def mimicked_names():
+    from oracles import onnxruntime
+
+    from pjrtctx import onnx
+
+    yield "| In | pjrtctx has |"
+    yield "|---|---|"
+    pairs = {"onnxruntime": (onnx, onnxruntime)}
+    pairs |= {name: (getattr(onnx, name), getattr(onnxruntime, name)) for name in MIMICKED}
+    for owner, (ours, theirs) in pairs.items():
+        shared = sorted(name for name in set(dir(ours)) & set(dir(theirs)) if name[0] != "_")
+        yield f"| `{owner}` | {', '.join(f'`{name}`' for name in shared)} |"
+
+
+TABLES = {
+    "docs/onnx-runtime.md": mimicked_names,
+    "docs/errata.md": errata,
+    "docs/onnx.md": onnx_operators,
+}
 
 
 def regenerated(page):

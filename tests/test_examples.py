@@ -2,6 +2,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import wave
 from functools import partial
 
 import numpy as np
@@ -105,6 +106,16 @@ def test_serving_ranks_the_right_answer_first():
 def test_chat(tmp_path):
     example("chat/export.py", tmp_path)
     assert "Paris" in example("chat/run.py", tmp_path, typed="What is the capital of France?\n")
+
+
+@pytest.mark.download
+@whole_only
+def test_speech(tmp_path):
+    example("speak.py", tmp_path / "a.wav")
+    with wave.open(str(tmp_path / "a.wav")) as file:
+        samples = np.frombuffer(file.readframes(10**6), "<i2")
+    assert 0.5 < len(samples) / file.getframerate() < 3
+    assert samples.std() > 500
 
 
 @pytest.mark.frameworks

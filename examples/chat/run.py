@@ -1,4 +1,7 @@
-"""Chats with SmolLM2, printing each token as it comes. Usage: run.py FOLDER"""
+"""Chats with SmolLM2, printing each token as it comes. Usage: run.py FOLDER_OR_ONNX_FILE
+
+The folder comes from export.py, and the file from optimum or from ONNX Runtime's model builder.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -40,9 +43,30 @@ class Conversation:
         sys.exit("\nThe conversation has filled the cache.")
 
 
+class OnnxConversation(Conversation):
+    def __init__(self, platform: Platform, path: Path) -> None:
+        inputs = platform.load(path).inputs
+        past = [at for at, spec in enumerate(inputs) if spec.name.startswith("past")]
+        self.model, self.length, self.room = platform.load(path, donate=past), 0, 8192
+        self.cache = {inputs[at].name: np.zeros((1, 3, 0, 64), inputs[at].dtype) for at in past}
+
+    def read(self, tokens: list[int]) -> int:
+        start, self.length = self.length, self.length + len(tokens)
+        feed = {
+            "input_ids": np.int64([tokens]),
+            "attention_mask": np.ones((1, self.length), np.int64),
+            "position_ids": np.arange(start, self.length)[None],
+            **self.cache,
+        }
+        results = self.model(**{spec.name: feed[spec.name] for spec in self.model.inputs})
+        self.cache = {n: results[n.replace("past_key_values", "present")] for n in self.cache}
+        return int(np.asarray(results["logits"])[0, -1].argmax())
+
+
 if __name__ == "__main__":
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    conversation = Conversation(Context().auto_platform(), Path(sys.argv[1]))
+    kind = Conversation if (path := Path(sys.argv[1])).is_dir() else OnnxConversation
+    conversation = kind(Context().auto_platform(), path)
     before = "<|im_start|>system\nYou are a helpful assistant."
     print("> ", end="", flush=True)
     for line in sys.stdin:
