@@ -1,4 +1,4 @@
-"""Real models at batch 1, on the selected platform, beside JAX, ONNX Runtime and OpenVINO.
+"""Real models at one shape, on the selected platform, beside JAX, ONNX Runtime and OpenVINO.
 
 Usage: models.py [--download | WORKLOAD...]
 """
@@ -40,6 +40,11 @@ def image(*shape: int) -> np.ndarray:
 
 
 VOICE = {"input": image(1, 576), "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
+SENTENCE = {
+    "input": np.arange(14, 60)[None],
+    "input_lengths": np.array([46]),
+    "scales": np.float32([0, 1, 0]),
+}
 # How to get each ONNX file, and its inputs.
 FILES = {
     "minilm-int8-16": (lambda: zoo.minilm("model_quantized"), zoo.tokens(1, 16)),
@@ -47,6 +52,12 @@ FILES = {
     "ocr-detection": (lambda: zoo.ocr("detection"), {"x": image(1, 3, 640, 640)}),
     "ocr-recognition": (lambda: zoo.ocr("recognition"), {"x": image(1, 3, 48, 320)}),
     "ocr-direction": (lambda: zoo.ocr("direction"), {"x": image(1, 3, 48, 192)}),
+    "minilm-batch16": (zoo.minilm, zoo.tokens(16, 64)),
+    "minilm-int8-batch8": (lambda: zoo.minilm("model_quantized"), zoo.tokens(8, 64)),
+    "ocr-detection-960": (lambda: zoo.ocr("detection"), {"x": image(1, 3, 960, 960)}),
+    "ocr-recognition-batch8": (lambda: zoo.ocr("recognition"), {"x": image(8, 3, 48, 320)}),
+    "magika": (zoo.file_types, {"bytes": (image(1, 2048) * 256).astype(np.int32)}),
+    "piper": (zoo.piper, SENTENCE),
     "voice": (zoo.voice_detector, VOICE),
     "detector": (zoo.detector, {"images": image(1, 3, 640, 640)}),
 }

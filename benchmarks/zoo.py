@@ -10,7 +10,7 @@ import numpy as np
 import platformdirs
 from onnx_models import Graph
 
-WHEELS = {"rapidocr_onnxruntime": "1.4.4", "silero_vad": "6.3"}
+WHEELS = {"rapidocr_onnxruntime": "1.4.4", "silero_vad": "6.3", "magika": "1.0.1"}
 OCR = {
     "detection": "ch_PP-OCRv4_det_infer",
     "recognition": "ch_PP-OCRv4_rec_infer",
@@ -40,6 +40,10 @@ def ocr(part: str) -> Path:
 
 def voice_detector() -> Path:
     return unpacked_wheel("silero_vad") / "silero_vad/data/silero_vad.onnx"
+
+
+def file_types() -> Path:
+    return next(unpacked_wheel("magika").glob("magika/models/*/model.onnx"))
 
 
 def from_hub(repository: str, file: str) -> Path:

@@ -202,6 +202,7 @@ def compile(
     dims: o.Dims = None,
     buckets: o.Buckets = None,
     optimize: o.Optimize = True,
+    precision: o.Precision = None,
     platform: o.Platform = None,
     as_json: o.Json = False,
     _: o.Verbose = False,
@@ -223,11 +224,12 @@ def compile(
             dims=sizes,
             optimize=optimize,
             function=function,
+            matmul_precision=precision,
             buckets=o.parse_sizes(buckets, "--bucket") or None,
         )
     else:
         opened = o.Opened(ctx, platform, model, weights, function)
-        loaded = opened.load(optimize=optimize, buckets=buckets)
+        loaded = opened.load(optimize=optimize, precision=precision, buckets=buckets)
         if sizes or buckets or opened.report["buckets"]:
             loaded.specialize(**sizes)
         loaded.save(output, weights=embed)

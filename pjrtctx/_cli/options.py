@@ -50,6 +50,9 @@ Buckets = Annotated[
 ]
 Seed = Annotated[int, typer.Option(min=0, help="For the inputs that are not given.")]
 Optimize = Annotated[bool, typer.Option(help="Whether to run pjrtctx's passes.")]
+Precision = Annotated[
+    Any, typer.Option(metavar="default|high|highest", parser=str, help="That of float32 products.")
+]
 Trust = Annotated[bool, typer.Option("--trust-native", help="Run a bundle's native code.")]
 Rtol = Annotated[float, typer.Option(min=0, help="The relative tolerance.")]
 Atol = Annotated[float, typer.Option(min=0, help="The absolute tolerance.")]
@@ -97,6 +100,7 @@ class Opened:
         self,
         *,
         optimize: bool = True,
+        precision: Any = None,
         trust_native: bool = False,
         buckets: Sequence[str] | None = None,
         tap: Callable[..., None] = lambda name, *arrays: None,
@@ -106,7 +110,7 @@ class Opened:
             self._path,
             weights=self._weights,
             callbacks={name: partial(tap, name) for name in self.report["taps"]},
-            options=pjrtctx.CompileOptions(optimize=optimize),
+            options=pjrtctx.CompileOptions(optimize=optimize, matmul_precision=precision),
             trust_native=trust_native,
             function=self._function,
             buckets=parse_sizes(buckets, "--bucket") or None,

@@ -141,6 +141,7 @@ def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Out
                 donated=tuple(index for index, at in enumerate(free) if at in donated),
             ),
             loops="stablehlo.while" in names,
+            convolves="stablehlo.convolution" in names,
             shardy="sdy.mesh" in names,
             sites=sites,
             calls=custom_calls.needed(module),
@@ -167,8 +168,7 @@ def _optimize(module: Module, spec: CompileSpec, dump: _Dump) -> planning.Planne
         weights |= lift_large_constants(main)
     movable = movable_weights(module, weights) if "hoist" in groups else []
     in_place, on_cpu = {inputs[at] for at in spec.in_place}, spec.target == "cpu"
-    # On accelerators, XLA recognises an FP8 or integer product by the conversions before it.
-    analyse = partial(ConstantAnalysis, main, movable, in_place, stops_at_widening=not on_cpu)
+    analyse = partial(ConstantAnalysis, main, movable, in_place, for_libraries=not on_cpu)
     if movable:
         mlir.run_passes(module, "cse")
         for each in _applicable(main, groups):

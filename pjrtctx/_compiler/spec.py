@@ -95,6 +95,7 @@ class ProgramInfo:
     plan: WeightPlan
     xla_options: Mapping[str, XlaOverride]  # that work around the compiler's faults
     kernel_calls: tuple[KernelCall, ...]  # the last entry stands for the end of the program
+    convolves: bool = False
     contract: Contract | None
     tilings: tuple[Tiling, ...] = ()  # once compiled for several devices: inputs, then outputs
 

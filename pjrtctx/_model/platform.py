@@ -128,7 +128,7 @@ class Platform:
         function: str | None = None,
         buckets: Mapping[str, Iterable[int]] | None = None,
     ) -> "Model":
-        """Loads a model and binds its weights. A model with static shapes is also compiled.
+        """Loads a model and binds its weights. One that needs only one program is also compiled.
 
         Models whose weights come from the same unchanged file share one copy of them.
 

@@ -4,7 +4,8 @@ import ctypes
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache, cached_property, lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Any, Self, cast
 
 import numpy as np
@@ -31,6 +32,7 @@ class PaddedBuffer(Buffer):
     def __init__(self, backend: Backend, whole: Buffer, shape: Shape) -> None:
         self._backend, self.whole, self.shape = backend, whole, shape
         self.dtype, self.device = whole.dtype, whole.device
+        self._exported: list[Buffer] = []  # the first is the compact copy that DLPack shares
 
     @property
     def _deleted(self) -> bool:  # type: ignore[override]
@@ -45,8 +47,8 @@ class PaddedBuffer(Buffer):
 
     def delete(self) -> None:
         self.whole.delete()
-        if "_exported" in vars(self):
-            self._exported.delete()
+        for each in self._exported:
+            each.delete()
 
     def _download(self) -> Array:
         copy_all([(array := np.empty(self.shape, self.dtype), self)])
@@ -55,16 +57,14 @@ class PaddedBuffer(Buffer):
     def _compact(self) -> Buffer:
         return resized(self._backend, self, self.shape)
 
-    @cached_property
-    def _exported(self) -> Buffer:
-        return self._compact()
-
     def _pin(self) -> int:
         self.whole.wait()
-        return self._exported._pin()
+        if not self._exported:
+            self._exported.append(self._compact())
+        return self._exported[0]._pin()
 
     def _unpin(self) -> None:
-        self._exported._unpin()
+        self._exported[0]._unpin()
 
 
 @lru_cache(MAX_REMEMBERED)
@@ -108,9 +108,13 @@ def copy_all(pairs: Sequence[tuple[Buffer | Array, Buffer | Array]], threads: in
             part = corner(value.shape)
             parts.append((contents(target)[part], contents(getattr(value, "whole", value))[part]))
         count = min(sum(source.nbytes for _, source in parts) // THREAD_BYTES, threads, MAX_THREADS)
-        others = [_copiers().submit(copy, parts[at::count]) for at in range(1, count)]
+        shares, others = [parts[at :: max(count, 1)] for at in range(max(count, 1))], []
         try:
-            copy(parts[:: max(count, 1)])
+            with suppress(RuntimeError):  # no thread starts while Python exits
+                while len(shares) > 1:
+                    others.append(_copiers().submit(copy, shares[-1]))
+                    shares.pop()
+            copy([pair for share in shares for pair in share])
         finally:
             wait(others)
     finally:

@@ -8,6 +8,7 @@ from typing import Any
 from pjrtctx._drivers.device import DeviceInfo
 from pjrtctx._drivers.interface import Client, DeviceFacts, Driver
 from pjrtctx._targets.target import Target, best_first
+from pjrtctx._types.errors import PlatformUnavailable
 from pjrtctx._types.options import CompileOptions, CreateOptions, PluginOption, XlaOverride
 
 # XLA's default of 0.75 is meant for preallocation, but it also caps a pool that grows.
@@ -15,7 +16,7 @@ GROWING_POOL_LIMIT = 0.95
 
 
 class Gpu(Target):
-    has_hardware_check = True
+    has_hardware_check = tunes_convolutions = True
     dlpack_type: int
     visibility_variables: tuple[str, ...]  # with which a launcher hides cards from a process
 
@@ -35,6 +36,14 @@ class Gpu(Target):
     def open(self, driver: Driver, options: CreateOptions) -> tuple[Client, list[DeviceInfo]]:
         """A client's programs run only on cards like its first, so it gets only the best kind."""
         client, found = super().open(driver, options)
+        asked = self.for_this_process(options).visible_devices
+        given = {device.id for device in found if getattr(device, "is_local", True)}
+        if asked and not given <= set(asked):
+            client.close()
+            raise PlatformUnavailable(
+                f"the plugin gave the cards {sorted(given)}, and not {list(asked)}. Old plugins "
+                "keep the first visible_devices of a process, so open all and choose with device="
+            )
         ranked = best_first(found)
         kept = [device.id for device in ranked if device.kind == ranked[0].kind]
         if len(kept) in (0, len(found)) or options.job:  # whose peers would have to open again too

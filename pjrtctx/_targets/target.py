@@ -42,6 +42,7 @@ class Absent(NamedTuple):
 class Target:
     name: str
     has_hardware_check = False
+    tunes_convolutions = False  # by running them, so that they compile only on the device itself
     absent = ""  # why find_hardware found none
     hardware_remedy = ""
     install_remedy = "Reinstall the vendor's plugin, or name its library in PJRTCTX_PLUGINS"

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pjrtctx._context import child
 from pjrtctx._context.context import Context
@@ -41,6 +41,7 @@ def compile_for(
     optimize: bool = True,
     function: str | None = None,
     buckets: Mapping[str, Sequence[int]] | None = None,
+    matmul_precision: Literal["default", "high", "highest"] | None = None,
 ) -> dict[str, Any]:
     """Writes a bundle with native code for a device that this machine need not have.
 
@@ -57,6 +58,7 @@ def compile_for(
         optimize: Whether to run pjrtctx's own optimisations.
         function: The function to compile, from a file that has several.
         buckets: The buckets to compile and to store, as for `Platform.load`.
+        matmul_precision: As in CompileOptions. The bundle must be loaded with the same.
 
     Returns:
         A report. Its `fits` says whether the program fits the device's memory, or is None if that
@@ -88,6 +90,7 @@ def compile_for(
             optimize=optimize,
             function=function,
             buckets=buckets,
+            precision=matmul_precision,
         )
     if outcome.answer is None:
         raise errors.CompileError(outcome.explain(outcome.ending))
@@ -141,6 +144,7 @@ def _compile(
     optimize: bool,
     function: str | None,
     buckets: dict[str, list[int]] | None,
+    precision: Any,
 ) -> dict[str, Any]:
     binding = Binding(
         files.to_read(path, "the model"), Request(target.name, cache, function), weights
@@ -149,7 +153,11 @@ def _compile(
         binding.require(target.name)
     backend, source = _open(target, plugin, name, cache), binding.file.source
     callbacks = dict.fromkeys(Linker(backend).unresolved(source.survey().calls), print)
-    compiler = Compiler(backend, options=CompileOptions(optimize=optimize), callbacks=callbacks)
+    compiler = Compiler(
+        backend,
+        options=CompileOptions(optimize=optimize, matmul_precision=precision),
+        callbacks=callbacks,
+    )
     memory, summaries = backend.devices[0].memory, []
     try:
         runner = runner_for(Loader(binding, compiler, None), buckets)
@@ -164,7 +172,9 @@ def _compile(
             "the model's path depends on the values of its inputs, so it can be compiled only by a "
             "call. Call it on the device, and then use Model.save"
         )
-    native = runner.native_code()
+    needs_card = target.tunes_convolutions and any(p.info.convolves for p in runner.programs())
+    native = {} if needs_card else runner.native_code()
+    note = "a convolution can be compiled only on the card itself, so no native code was stored"
     binding.save(Path(output), embed, native, runner.buckets.sizes)
     needed = needed_bytes(figures := max(summaries, key=needed_bytes))
     return {
@@ -174,4 +184,5 @@ def _compile(
         "device_bytes": memory,
         "executables": program_count(native),
         "statistics": figures,
+        **({"note": note} if needs_card else {}),
     }

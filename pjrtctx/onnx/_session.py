@@ -5,9 +5,10 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -80,9 +81,11 @@ class InferenceSession:
             self._model_path = None if self._model_bytes else os.fspath(path_or_bytes)
             self._model = self._variant((), ())
         if copy := getattr(self._sess_options, "optimized_model_filepath", None):
-            from onnx import load_model, save_model
+            from onnx import load_external_data_for_model, load_model, save_model
 
-            save_model(load_model(self._binding.path, "protobuf"), copy, "protobuf")
+            whole = load_model(path := self._binding.path, "protobuf", load_external_data=False)
+            load_external_data_for_model(whole, str(self._request.data_folder or path.parent))
+            save_model(whole, copy, "protobuf")
 
     def run(
         self, output_names: Names, input_feed: Mapping[str, Any], run_options: Any = None
@@ -145,13 +148,12 @@ class InferenceSession:
         donated = [name for name, value in inputs.items() if id(value) in replaced]
         results = self._run(list(outputs), inputs, run_options, on_device=True, donated=donated)
         iobinding._results = []
-        for target, result in zip(outputs.values(), results, strict=True):
-            if isinstance(target, OrtValue):
-                with translated():
-                    target._assign(result)
-            iobinding._results.append(
-                OrtValue(result, target) if isinstance(target, str) else target
-            )
+        with translated(), ExitStack() as assignments:  # all are made, even if one fails
+            for target, result in zip(outputs.values(), results, strict=True):
+                if isinstance(target, OrtValue):
+                    assignments.callback(target._assign, result)
+                own = OrtValue(result, target) if isinstance(target, str) else target
+                iobinding._results.append(own)
 
     def get_inputs(self) -> list[NodeArg]:
         """Returns the `name`, `shape` and `type` of each input."""
@@ -223,7 +225,7 @@ class InferenceSession:
         stored = {spec.name for spec in source.description.initializers}
         if given := {n: x for n, x in self._setting("initializers").items() if n in stored}:
             self._binding = Binding(path, self._request, given, file=binding.file)
-        self._source: Any = self._binding.file.source
+        self._source = cast(OnnxSource, self._binding.file.source)
         self._about = about = self._source.description
         self._outputs = {spec.name: at for at, spec in enumerate(about.outputs)}
         self._dtypes = {s.name: s.dtype for s in (*about.initializers, *about.inputs)}

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._formats.onnx.element_types import DTYPES
-from pjrtctx._runtime.arguments import host_array
 from pjrtctx._types.dtypes import DType
 from pjrtctx._types.errors import ArgumentError
 from pjrtctx._types.spec import describe
@@ -52,11 +52,19 @@ class OrtValue:
     @classmethod
     def from_dlpack(cls, data: Any) -> Self:
         """Takes another library's array."""
-        return cls(data if isinstance(data, Buffer) else host_array(data, "the value"))
+        if isinstance(data, Buffer):
+            return cls(data)
+        array = data if isinstance(data, np.ndarray) else dlpack.view(data)
+        if data.__dlpack_device__()[0] != dlpack.HOST[0]:  # a copy, which no result may go into
+            array.flags.writeable = False
+        return cls(array, is_shared=True)
 
     def numpy(self) -> Any:
         """Waits, and returns the values on the host."""
-        return np.asarray(self._content) if isinstance(self._content, Buffer) else self._content
+        if isinstance(self._content, Buffer):
+            return np.asarray(self._content)
+        self._is_shared |= self._device == "cpu" and self.is_tensor()
+        return self._content
 
     def data_ptr(self) -> int:
         """Returns the address of a tensor on the CPU, which from then on stays where it is."""
@@ -117,7 +125,10 @@ class OrtValue:
 
     def _assign(self, new: Any) -> None:
         old = self._content
+        if self._is_shared and not old.flags.writeable:
+            raise ArgumentError("an OrtValue over memory that we cannot write to cannot be changed")
         if (new.shape, new.dtype) != (old.shape, old.dtype):
+            self._content = new if getattr(old, "_deleted", False) else old  # the run consumed it
             raise ArgumentError(
                 f"an OrtValue of {describe(old.shape, old.dtype)} cannot hold "
                 f"{describe(new.shape, new.dtype)}"
@@ -212,7 +223,7 @@ def _dtype(element_type: Any) -> DType:
 def _at_address(device: str, element_type: Any, shape: Sequence[int], address: int) -> OrtValue:
     if device != "cpu":
         raise ArgumentError(
-            f"memory on {device} cannot be bound by its address; use OrtValue.from_dlpack"
+            f"memory on {device} cannot be bound by its address; bind an OrtValue instead"
         )
     dtype = _dtype(element_type)
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)

@@ -87,6 +87,19 @@ def test_values_and_bindings(runtime, path):
     assert binding.copy_outputs_to_cpu()[0] == -2
 
 
+@both
+def test_an_output_is_written_into_memory_that_the_user_holds(runtime, path):
+    session, given = runtime.InferenceSession(path), np.zeros_like(X)
+    made = runtime.OrtValue.ortvalue_from_shape_and_type([3, 80], np.float32)
+    for value, view in ((runtime.OrtValue.from_dlpack(given), given), (made, made.numpy())):
+        binding = session.io_binding()
+        for name, each in FEED.items():
+            binding.bind_cpu_input(name, each)
+        binding.bind_ortvalue_output("y", value)
+        session.run_with_iobinding(binding)
+        assert_is_product(view)
+
+
 def test_run_async_reports_results_and_errors(path):
     session, answers = ort.InferenceSession(path), queue.Queue()
     session.run_async(["y"], FEED, lambda *answer: answers.put(answer), "first")

@@ -71,9 +71,12 @@ class ConstantAnalysis:
         weights: Iterable[Value],
         in_place: Collection[Value],
         *,
-        stops_at_widening: bool,
+        for_libraries: bool,
     ) -> None:
-        """`stops_at_widening` leaves conversions from 8-bit and 4-bit types in the program."""
+        """`for_libraries` leaves in the program what XLA recognises a library's work by.
+
+        That is a conversion from an 8-bit or 4-bit type, and a transposed convolution's `reverse`.
+        """
         self._in_place = in_place
         ranked = sorted(weights, key=nbytes, reverse=True)
         self._rank = {weight: rank for rank, weight in enumerate(ranked)}
@@ -83,7 +86,7 @@ class ConstantAnalysis:
         self._growth: dict[Value, float] = {}
         for op in operations_in_order(main):
             operands = list(op.operands)
-            stays = stops_at_widening and _widens_narrow_type(op)
+            stays = for_libraries and (_widens_narrow_type(op) or op.name == "stablehlo.reverse")
             if not stays and all(each in self.sources for each in operands) and _is_movable(op):
                 self.sources.update(dict.fromkeys(op.results, self._merged(operands)))
                 self.order.append(op)

@@ -120,7 +120,8 @@ static int read_host_memory(Buffer *buffer, PyArrayObject *array) {
   return 0;
 }
 
-static int transfer_to_host(Buffer *buffer, PyArrayObject *array) {
+/* Starts the transfer. `copy` stays NULL if there is nothing to wait for. */
+static int transfer_to_host(Buffer *buffer, PyArrayObject *array, Completion **copy) {
   Client *client = buffer->client;
   int rank = PyArray_NDIM(array);
   int64_t minor_to_major[NPY_MAXDIMS];
@@ -140,13 +141,7 @@ static int transfer_to_host(Buffer *buffer, PyArrayObject *array) {
   Py_BEGIN_ALLOW_THREADS
   error = CALL(client, Buffer_ToHostBuffer, &args);
   Py_END_ALLOW_THREADS
-  Completion *copy = NULL;
-  if (client_check(client, error) < 0 || completion_watch(client, args.event, &copy) < 0) return -1;
-  if (!copy) return 0;
-  int result = completion_wait(client, copy);
-  if (!copy->status) Py_INCREF(array); /* abandoned: the plugin is still writing to it */
-  Py_DECREF(copy);
-  return result;
+  return client_check(client, error) < 0 ? -1 : completion_watch(client, args.event, copy);
 }
 
 PyArrayObject *empty_array(PyObject *shape, PyObject *dtype) {
@@ -158,19 +153,32 @@ PyArrayObject *empty_array(PyObject *shape, PyObject *dtype) {
                                                rank, dims, NULL, NULL, 0, NULL);
 }
 
-static PyObject *copy_to_numpy(Buffer *buffer) {
-  PyArrayObject *array = empty_array(buffer->shape, buffer->dtype);
-  if (!array || PyArray_NBYTES(array) == 0) return (PyObject *)array;
-  if ((buffer_is_plain_memory(buffer) ? read_host_memory : transfer_to_host)(buffer, array) < 0)
-    Py_CLEAR(array);
-  return (PyObject *)array;
+int download_start(Download *download, Buffer *buffer) {
+  if (begin_use(buffer) < 0) return -1;
+  PyArrayObject *array = await_contents(buffer) < 0 ? NULL : empty_array(buffer->shape, buffer->dtype);
+  *download = (Download){buffer, array, NULL};
+  if (array && PyArray_NBYTES(array) == 0) return 0;
+  if (array && (buffer_is_plain_memory(buffer) ? read_host_memory(buffer, array)
+                                               : transfer_to_host(buffer, array, &download->copy)) == 0)
+    return 0;
+  Py_XDECREF(array);
+  end_use(buffer);
+  return -1;
+}
+
+PyObject *download_finish(Download *download, bool is_wanted) {
+  Completion *copy = download->copy;
+  if (copy && is_wanted) is_wanted = completion_wait(download->buffer->client, copy) == 0;
+  if (copy && !copy->status) Py_INCREF(download->array); /* abandoned: the plugin still writes to it */
+  Py_XDECREF(copy);
+  end_use(download->buffer);
+  if (!is_wanted) Py_CLEAR(download->array);
+  return (PyObject *)download->array;
 }
 
 PyObject *buffer_download(Buffer *buffer) {
-  if (begin_use(buffer) < 0) return NULL;
-  PyObject *array = await_contents(buffer) < 0 ? NULL : copy_to_numpy(buffer);
-  end_use(buffer);
-  return array;
+  Download download;
+  return download_start(&download, buffer) < 0 ? NULL : download_finish(&download, true);
 }
 
 static PyObject *Buffer_download(Buffer *self, PyObject *unused) { return buffer_download(self); }

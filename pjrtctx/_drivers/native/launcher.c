@@ -233,15 +233,20 @@ static PyObject *Launcher_run(Launcher *self, PyObject *arguments) {
   }
   PyObject *results = Launcher_start(self, arguments);
   if (!results || results == Py_None) return results;
-  for (Py_ssize_t i = 0; i < self->output_count; i++) {
-    PyObject *buffer = PyTuple_GET_ITEM(results, i);
-    PyObject *array = buffer_download((Buffer *)buffer);
-    if (!array) {
-      Py_DECREF(results);
-      return NULL;
+  /* Many copies are started before any is waited for, because each wait is a trip to the device. */
+  Download downloads[256];
+  for (Py_ssize_t first = 0, count; results && first < self->output_count; first += count) {
+    Py_ssize_t wanted = Py_MIN(self->output_count - first, (Py_ssize_t)Py_ARRAY_LENGTH(downloads));
+    for (count = 0; count < wanted; count++)
+      if (download_start(downloads + count, (Buffer *)PyTuple_GET_ITEM(results, first + count)) < 0) break;
+    bool is_whole = count == wanted;
+    for (Py_ssize_t i = 0; i < count; i++) {
+      PyObject *array = download_finish(downloads + i, is_whole);
+      if (!(is_whole = array != NULL)) continue;
+      PyTuple_SET_ITEM(results, first + i, array);
+      Py_DECREF(downloads[i].buffer);
     }
-    PyTuple_SET_ITEM(results, i, array);
-    Py_DECREF(buffer);
+    if (!is_whole) Py_CLEAR(results);
   }
   return results;
 }

@@ -108,6 +108,10 @@ Buffer *buffer_adopt(Client *client, void *handle, PyObject *shape, PyObject *dt
 Buffer *buffer_upload(Client *client, PyArrayObject *array, PyObject *shape, PyObject *device,
                       void *device_handle, bool borrows);
 PyObject *buffer_download(Buffer *buffer);
+/* The same in two halves. Each download that has started must be finished, wanted or not. */
+typedef struct { Buffer *buffer; PyArrayObject *array; Completion *copy; } Download;
+int download_start(Download *download, Buffer *buffer);
+PyObject *download_finish(Download *download, bool is_wanted);
 PyArrayObject *empty_array(PyObject *shape, PyObject *dtype);
 void copy_bytes(void *destination, const void *source, size_t size);
 bool buffer_is_plain_memory(Buffer *buffer);

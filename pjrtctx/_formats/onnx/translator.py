@@ -14,12 +14,13 @@ from pjrtctx._compiler.spec import CompileSpec
 from pjrtctx._formats.onnx import functions, operators, precision
 from pjrtctx._formats.onnx.element_types import DTYPES
 from pjrtctx._formats.onnx.graphs import in_order, label, opsets_of, tensor_index
-from pjrtctx._formats.onnx.operators.table import Operator
+from pjrtctx._formats.onnx.operators.table import MICROSOFT, Operator
 from pjrtctx._formats.onnx.ranges import jnp, sizes, symbolic
 from pjrtctx._formats.onnx.ranges.arrays import Ranged, padded, poisoned
 from pjrtctx._formats.onnx.ranges.ledger import Ledger, NeedsExact
 from pjrtctx._formats.onnx.ranges.sizes import Dim, Size
 from pjrtctx._formats.onnx.ranges.symbolic import Symbolic
+from pjrtctx._formats.onnx.repeats import Repeats
 from pjrtctx._formats.onnx.values import Unknown, Value, is_known
 from pjrtctx._types.errors import CompileError, Error
 
@@ -58,9 +59,9 @@ class Translator:
         self._model, self._tensors, self._is_eager = model, tensors, is_eager
         self._functions, self._poisons = functions.local_functions(model), poisons
         self._lost: set[int] = set()  # the sizes that have gone into arithmetic with no rule
-        self.ledger = ledger
+        self.ledger, self._repeats = ledger, Repeats()
         ledger.tells_kernels = spec.instruction_set is not None
-        self.has_float64, self._on_cpu = platform != "tpu", platform == "cpu"
+        self.has_float64, self.on_cpu = platform != "tpu", platform == "cpu"
         self.checks: list[str] = []
         self.status: Value = PASSED
         self.work: Dim = 0
@@ -127,7 +128,7 @@ class Translator:
         ):
             return self._apply(node, inputs, scope, name)
         operator = operators.TABLE.get((domain, kind))
-        given = precision.operands(operator, kind, inputs, self._on_cpu)
+        given = precision.operands(operator, kind, inputs, self.on_cpu)
         results = self._apply(node, given, scope, name)
         named = {each.name: each.i for each in node.attribute}
         stated = named.get("to") or named.get("output_dtype")
@@ -136,7 +137,7 @@ class Translator:
         if stated or (operator and operator.is_structural):
             return results
         results = precision.labelled(results, inputs)
-        return results if self._on_cpu else list(map(precision.narrowed, results))
+        return results if self.on_cpu else list(map(precision.narrowed, results))
 
     def _apply(self, node: Any, inputs: list[Value], scope: Scope, name: str) -> Sequence[Value]:
         given = {
@@ -149,7 +150,15 @@ class Translator:
             count = max((at + 1 for at, output in enumerate(node.output) if output), default=0)
             context = Context(self, name, scope.opsets[domain], count, len(node.output))
             attributes = {key: self._attribute(each, scope) for key, each in given.items()}
-            return self._operate(operator, inputs, attributes, context)
+            if domain != MICROSOFT or all(map(is_known, inputs)):
+                return self._operate(operator, inputs, attributes, context)
+            what = kind, count, *(each.SerializeToString() for each in given.values() if each)
+            return self._repeats.call(
+                what,
+                lambda *own: tuple(self._operate(operator, list(own), attributes, context)),
+                inputs,
+                context,
+            )
         if (body := self._functions.get(key)) is None:
             resolved = onnx.helper.make_node(kind, node.input, node.output, domain=domain)
             for key_name, each in given.items():

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,6 @@ class Plan:
         self._inputs, self._outputs, steps = source.outline(way)
         last_use = {name: at for at, step in enumerate(steps) for name in step.inputs}
         last_use |= dict.fromkeys(self._outputs, len(steps))
-        if len(steps) == 1 and steps[0].kind == "stage":  # which returns inputs by itself
-            last_use |= dict.fromkeys(set(steps[0].inputs) - set(self._outputs), 0)
         given_up = {self._inputs[at] for at in donated}
         self._ends = [
             [n for n in step.inputs if n and last_use[n] == at] for at, step in enumerate(steps)
@@ -168,6 +167,13 @@ class _If(_Step):
         index = 0 if run.read(inputs[0]).item() else 1
         donated = [at - 1 for at in self._donated if at]
         return self._plan(index, donated)(inputs[1:], run, is_last)
+
+    def prepare(self, inputs: list[Any], keep: bool) -> tuple[list[Loaded], Sequence[Any]]:
+        programs, donated = [], [at - 1 for at in self._donated if at]
+        for index in range(2):
+            with suppress(CompileError):  # a branch need not be valid for every shape
+                programs += self._plan(index, donated).prepare(inputs[1:], keep)[0]
+        return programs, []
 
 
 class _Loop(_Step):

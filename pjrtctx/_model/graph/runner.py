@@ -1,5 +1,6 @@
 """The route of every call to an ONNX model."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -83,4 +84,4 @@ class GraphRunner(Runner):
         """Text, sequences and maps stay on the host."""
         if isinstance(value, np.ndarray) and value.dtype != object:
             return self.loader.backend.put(value, self.loader.device, "a result")
-        return value
+        return copy.deepcopy(value) if isinstance(value, list | np.ndarray) else value

@@ -67,6 +67,7 @@ class Stage:
         self.shortcuts: tuple[Launch[Any], Launch[Any]] | None = None
         self._recent: dict[Any, _Choice] = {}
         self._waste = defaultdict[Any, float](float)
+        self._refused: set[Any] = set()  # the ranges that are too large
         self._improving = threading.Lock()
         self._stalls, self._unexamined = 0, 0.0
         self._rate = CPU_SECONDS if loader.device.target == "cpu" else ACCELERATOR_SECONDS
@@ -214,11 +215,14 @@ class Stage:
 
     def _load(self, request: Request, keep: bool = False) -> Program:
         try:
-            return self.programs.get(request, lambda: self._compiled(request), keep)
+            if (request.groups, request.bounds) not in self._refused:
+                return self.programs.get(request, lambda: self._compiled(request), keep)
         except CompileError as error:
             if not request.is_ranged or error.code == UNSTEADY:
                 raise
             logger.info("%s gets exact sizes: %s", self._step.name, error)
+            if error.code == "RESOURCE_EXHAUSTED":
+                self._refused.add((request.groups, request.bounds))
         return self._load(bounds.exact(request.operands, request.sizes), keep)
 
     def _compiled(self, request: Request) -> Program:
@@ -226,7 +230,9 @@ class Stage:
         program = Program(self._loader, request, self._loader.load(self._job(request)))
         memory = self._loader.device.memory
         if request.is_ranged and memory and needed_bytes(summary(program.loaded.program)) > memory:
-            raise CompileError("its bounds need more memory than the device has")
+            raise CompileError(
+                "its bounds need more memory than the device has", "RESOURCE_EXHAUSTED"
+            )
         self.catalogue.add(program.entry._replace(seconds=time.perf_counter() - start))
         return program
 

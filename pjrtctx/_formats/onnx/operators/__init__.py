@@ -12,6 +12,7 @@ from pjrtctx._formats.onnx.operators import (  # noqa: F401 (importing them fill
     experts,
     fused,
     indexing,
+    integers,
     legacy,
     linear,
     normalization,

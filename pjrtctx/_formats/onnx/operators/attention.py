@@ -122,10 +122,12 @@ def quantized_attention(
     x_zero: Value = None,
     w_zero: Value = None,
     past: Value = None,
+    *,
+    context: Context,
     **attributes: Any,
 ) -> tuple[Value, Value]:
     return _self_attend(
-        matmul_to_float(x, w, x_scale, w_scale, x_zero, w_zero, bias),
+        matmul_to_float(x, w, x_scale, w_scale, x_zero, w_zero, bias, context=context),
         mask,
         past,
         None,

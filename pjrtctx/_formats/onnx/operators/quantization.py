@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
 
 from pjrtctx._formats.onnx.operators import arithmetic
 from pjrtctx._formats.onnx.operators.casts import convert, dtype_of
 from pjrtctx._formats.onnx.operators.indexing import take
+from pjrtctx._formats.onnx.operators.integers import integer_convolution, integer_matmul
 from pjrtctx._formats.onnx.operators.normalization import per_channel, widened
 from pjrtctx._formats.onnx.operators.recurrent import lstm
 from pjrtctx._formats.onnx.operators.table import (
@@ -27,7 +27,6 @@ from pjrtctx._formats.onnx.operators.table import (
 from pjrtctx._formats.onnx.operators.windows import (
     Window,
     averages,
-    convolution,
     global_average_pool,
 )
 from pjrtctx._formats.onnx.ranges import jnp, lax
@@ -110,31 +109,6 @@ def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     return quantize(x, scale, zero), scale, zero
 
 
-def _centred(x: Value, zero: Value, axis: int) -> Value:
-    x = jnp.asarray(x).astype(np.int32)
-    if zero is None or (is_known(zero) and not zero.any()):
-        return x
-    return x - (zero if zero.ndim > 1 else _spread(zero, x.shape, axis)).astype(np.int32)
-
-
-@operator("MatMulInteger")
-@operator("MatMulInteger16", MICROSOFT)
-def integer_matmul(a: Value, b: Value, a_zero: Value = None, b_zero: Value = None) -> Value:
-    return jnp.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
-
-
-@operator("ConvInteger")
-def integer_convolution(
-    x: Value, w: Value, x_zero: Value = None, w_zero: Value = None, **geometry: Any
-) -> Value:
-    x, w = _centred(x, x_zero, 1), _centred(w, w_zero, 0)
-    if math.prod(w.shape[1:]) <= 256:  # float32 holds such sums exactly, and every device has it
-        with jax.default_matmul_precision("highest"):
-            sums = convolution(x.astype(np.float32), w.astype(np.float32), **geometry)
-        return sums.astype(np.int32)
-    return convolution(x, w, **geometry)
-
-
 def _requantize(sums: Value, factor: Value, zero: Value) -> Value:
     return quantize(sums.astype(np.float32) * factor, np.float32(1), zero)
 
@@ -149,6 +123,8 @@ def quantized_matmul(
     b_zero: Value,
     y_scale: Value,
     y_zero: Value,
+    *,
+    context: Context,
 ) -> Value:
     a_scale = a_scale if a_scale.ndim > 1 else _spread(a_scale, a.shape, -2)
     if "int" not in a.dtype.name:
@@ -158,7 +134,7 @@ def quantized_matmul(
             y_zero,
         )
     factor = widened(a_scale) * widened(b_scale) / widened(y_scale)
-    return _requantize(integer_matmul(a, b, a_zero, b_zero), factor, y_zero)
+    return _requantize(integer_matmul(a, b, a_zero, b_zero, context=context), factor, y_zero)
 
 
 @operator("QLinearConv")
@@ -175,10 +151,16 @@ def quantized_convolution(
     bias: Value = None,
     *,
     channels_last: int = 0,
+    context: Context,
     **geometry: Any,
 ) -> Value:
     sums = integer_convolution(
-        jnp.moveaxis(x, -1, 1) if channels_last else x, w, x_zero, w_zero, **geometry
+        jnp.moveaxis(x, -1, 1) if channels_last else x,
+        w,
+        x_zero,
+        w_zero,
+        context=context,
+        **geometry,
     )
     sums = sums.astype(np.float32) + (
         0 if bias is None else per_channel(bias, x.ndim).astype(np.float32)
@@ -196,17 +178,27 @@ def matmul_to_float(
     a_zero: Value = None,
     b_zero: Value = None,
     bias: Value = None,
+    *,
+    context: Context,
 ) -> Value:
-    y = integer_matmul(a, b, a_zero, b_zero).astype(np.float32) * (a_scale * b_scale)
+    y = integer_matmul(a, b, a_zero, b_zero, context=context).astype(np.float32) * (
+        a_scale * b_scale
+    )
     return (y if bias is None else y + bias).astype(a_scale.dtype)
 
 
 @operator("DynamicQuantizeMatMul", MICROSOFT)
 def dynamic_matmul(
-    a: Value, b: Value, b_scale: Value, b_zero: Value = None, bias: Value = None
+    a: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value = None,
+    bias: Value = None,
+    *,
+    context: Context,
 ) -> Value:
     a, a_scale, a_zero = dynamic_quantize(a)
-    return matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+    return matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias, context=context)
 
 
 @operator("QGemm", MICROSOFT)
@@ -224,8 +216,11 @@ def quantized_gemm(
     alpha: float = 1,
     transA: int = 0,
     transB: int = 0,
+    context: Context,
 ) -> Value:
-    sums = integer_matmul(a.T if transA else a, b.T if transB else b, a_zero, b_zero)
+    sums = integer_matmul(
+        a.T if transA else a, b.T if transB else b, a_zero, b_zero, context=context
+    )
     y = (sums if c is None else sums + c).astype(np.float32) * (alpha * a_scale * b_scale)
     return y if y_scale is None else quantize(y, y_scale, y_zero)
 

@@ -1,0 +1,44 @@
+"""The forms that are written for accelerators, run on the CPU and compared with ONNX Runtime."""
+
+import numpy as np
+import pytest
+from oracles import onnx_runtime
+
+RANDOM = np.random.default_rng(0)
+CASES = [
+    ("ConvInteger<pads = [1, 2, 0, 1], strides = [2, 1]>(x, w, a, b)", (6, 32, 3, 3)),
+    ("ConvInteger<group = 2, dilations = [2, 1]>(x, w, a)", (6, 16, 2, 3)),
+    ('ConvInteger<group = 32, auto_pad = "SAME_UPPER", strides = [2, 2]>(x, w)', (32, 1, 3, 3)),
+    ("MatMulInteger(x, w, a, b)", (9, 5)),
+    ("MatMulInteger(x, w, , each)", (9, 5)),
+]
+
+
+@pytest.fixture
+def as_for_cuda(monkeypatch):
+    """Lowers in this process, so that the translator can be told of another target."""
+    from pjrtctx._formats.onnx import lowering
+    from pjrtctx._process import helper
+
+    def translator(model, weights, ledger, platform, *rest, real=lowering.Translator):
+        return real(model, weights, ledger, "cuda", *rest)
+
+    monkeypatch.setattr(lowering, "Translator", translator)
+    monkeypatch.setattr(
+        helper,
+        "call",
+        lambda name, *given: helper._perform([name.encode(), *map(helper._frame, given)]),
+    )
+
+
+@pytest.mark.parametrize("kind", ["uint8", "int8"])
+@pytest.mark.parametrize(("node", "shape"), CASES)
+def test_products_of_bytes(cpu, written, as_for_cuda, node, shape, kind):
+    def octets(*shape):
+        return RANDOM.integers(0, 256, shape, "u1").view(kind)
+
+    text = f"g ({kind}[n, 32, h, 9] x) => (int32[] y) {{ y = {node} }}"
+    path = written(text, w=octets(*shape), a=octets(), b=octets(), each=octets(5))
+    model, feeds = cpu.load(path), [{"x": octets(n, 32, h, 9)} for n, h in ((1, 5), (3, 8), (2, 7))]
+    for feed, (wanted,) in zip(feeds, onnx_runtime(path, feeds), strict=True):
+        np.testing.assert_array_equal(model.run(**feed), wanted, strict=True)
