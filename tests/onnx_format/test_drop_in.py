@@ -121,6 +121,15 @@ def test_errors_are_ours_and_theirs(path):
         ort.InferenceSession(path).run(None, FEED, ort.RunOptions(terminate=True))
 
 
+@both
+def test_numbers_become_the_same_text(runtime, written):
+    session = runtime.InferenceSession(
+        written("g (float[n] x) => (string[n] y) { y = Cast<to = 8>(x) }")
+    )
+    (y,) = session.run(None, {"x": np.float32([2, 1e6, 76718.8, np.nan, -np.inf])})
+    assert y.tolist() == ["2", "1000000", "76718.797", "NaN", "-INF"]
+
+
 def test_providers(path):
     session = ort.InferenceSession(path, providers=[("CUDAExecutionProvider", {"device_id": 0})])
     session.set_providers(["CPUExecutionProvider"])

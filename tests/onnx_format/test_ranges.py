@@ -156,3 +156,19 @@ def test_an_absurd_bound_is_not_taken(cpu, written):
     )
     model = cpu.load(path, buckets={"n": [2**20]})
     assert model.run(x := floats(5, 1)) == 2 * x.max()
+
+
+def test_negative_values_become_ranges_too(agrees, written):
+    path = written(
+        "g (float[100] x, int64[1] a) => (float[m] y) { y = Slice(x, a, end) }", end=I64([999])
+    )
+    model = agrees(path, *({"x": floats(100), "a": I64([-n])} for n in (40, 60, 17, 1, 64)))
+    assert len(executables(model)) == 2
+
+
+def test_a_sequence_of_varying_length_is_left_to_the_host(agrees, written):
+    nodes = (
+        "q = SplitToSequence<keepdims = 0>(x)  y = ConcatFromSequence<axis = 1, new_axis = 1>(q)"
+    )
+    path = written(f"g (float[n, 2] x) => (float[2, n] y) {{ {nodes} }}")
+    assert len(executables(agrees(path, *({"x": floats(n, 2)} for n in (3, 500, 17, 4))))) == 1

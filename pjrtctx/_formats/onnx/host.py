@@ -21,6 +21,7 @@ from pjrtctx._weights.store import Weight
 
 Function = Callable[..., Sequence[Any]]
 
+STRING = 8  # among ONNX's element types
 _NAMES = {"float": "float32", "double": "float64"}
 
 
@@ -74,6 +75,8 @@ def function(step: Step, graphs: Sequence[OnnxSource], weights: Sequence[Weight]
         )
         draws = np.random.default_rng(start)
         return lambda: [draws.integers(2**32, size=2, dtype=np.uint32)]
+    if step.operator == "Cast" and attributes["to"] == STRING:
+        return lambda x: [text.as_text(x)]
     if own := _OWN.get(step.operator):
         return lambda *inputs: [own(*inputs, **attributes)]
     if make := text.OPERATORS.get(step.operator):

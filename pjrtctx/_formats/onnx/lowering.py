@@ -156,6 +156,8 @@ class _Trace:
 def _known(operand: Operand, numbers: Sequence[Dim]) -> Value:
     if operand.role == "literal":
         return np.frombuffer(bytes.fromhex(operand.literal), operand.dtype).reshape(operand.shape)
+    signs = bytes.fromhex(operand.literal)
+    numbers = [-n if is_negative else n for n, is_negative in zip(numbers, signs, strict=True)]
     if operand.dtype.kind == "f":
         numbers = [symbolic.single(each) for each in numbers]
     return symbolic.tensor(numbers, operand.shape, operand.dtype)

@@ -11,8 +11,8 @@ class Operand(NamedTuple):
     """All of a stage's input that no program lets vary.
 
     An "array" adds its shape to the call's sizes, and has only its rank here. The values of the
-    other two kinds decide shapes. "sizes" adds them to the call's sizes, and a "literal" has them
-    here, in hexadecimal.
+    other two kinds decide shapes. "sizes" adds their magnitudes to the call's sizes, and has their
+    signs in `literal`. A "literal" has the values themselves there. Both are in hexadecimal.
     """
 
     role: Literal["array", "sizes", "literal"]

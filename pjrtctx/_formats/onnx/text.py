@@ -123,6 +123,17 @@ def _tokenizer(
     return tokenize
 
 
+def as_text(x: Any) -> Any:
+    """Writes numbers as ONNX Runtime's Cast does."""
+
+    def written(number: Any) -> str:
+        if isinstance(number, float):
+            return f"{number:.8g}".replace("nan", "NaN").replace("inf", "INF")
+        return number if isinstance(number, str) else str(int(number))
+
+    return np.array(list(map(written, x.ravel().tolist())), object).reshape(x.shape)
+
+
 OPERATORS: dict[str, Callable[..., Function]] = {
     "CastMap": _cast_map,
     "CategoryMapper": _category_mapper,

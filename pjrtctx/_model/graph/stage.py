@@ -116,8 +116,8 @@ class Stage:
                 operands.append(_array(x.dtype, len(x.shape)))
                 sizes += x.shape
             elif _holds_sizes(x):
-                operands.append(Operand("sizes", x.dtype, x.shape))
-                sizes += map(int, x.flat)
+                operands.append(Operand("sizes", x.dtype, x.shape, (x < 0).tobytes().hex()))
+                sizes += (abs(int(each)) for each in x.flat)
             else:
                 operands.append(Operand("literal", x.dtype, x.shape, x.tobytes().hex()))
         return bounds.exact(tuple(operands), tuple(sizes))

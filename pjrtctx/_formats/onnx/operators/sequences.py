@@ -8,8 +8,10 @@ import numpy as np
 from pjrtctx._formats.onnx.operators.table import (
     structural,
 )
-from pjrtctx._formats.onnx.ranges import jnp, symbolic
-from pjrtctx._formats.onnx.values import Known, Value, integers, is_known
+from pjrtctx._formats.onnx.ranges import jnp, sizes, symbolic
+from pjrtctx._formats.onnx.values import Known, Unknown, Value, integers, is_known
+
+MAX_PARTS = 128  # each of which lengthens the compile
 
 
 @structural("SequenceEmpty")
@@ -66,6 +68,8 @@ def split(x: Value, split: Known = None, *, axis: int = 0, keepdims: int = 1) ->
     if split is not None and split.ndim:
         return list(xp.split(x, list(accumulate(integers(split)))[:-1], axis))
     step = 1 if split is None else split.item()
+    if sizes.varies(x.shape[axis], step) or x.shape[axis] > MAX_PARTS * step:
+        raise Unknown  # so that the host does it
     parts = xp.split(x, list(range(step, x.shape[axis], step)), axis)
     return [each if keepdims or split is not None else each.squeeze(axis) for each in parts]
 
