@@ -14,11 +14,9 @@ BENCHMARKS ?= jobs models scaling passes serving decoding tokens start calls wei
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -n auto --dist worksteal
 SOURCES := pyproject.toml setup.py $(wildcard pjrtctx/_drivers/native/*.[ch] pjrtctx/_kernels/*.[ch])
-# What a machine that has jax and a GPU plugin still lacks.
-CARRIED := cffi flatbuffers huggingface-hub hypothesis onnx onnxruntime pillow platformdirs pytest \
-	pytest-timeout rich safetensors setuptools typer
-MODELS := XDG_CACHE_HOME=$(CURDIR)/wheelhouse/models HF_HUB_CACHE=$(CURDIR)/wheelhouse/models/hub
-OFFLINE := PYTHONPATH=$(CURDIR):$(CURDIR)/build/carried HF_HUB_OFFLINE=1 $(MODELS)
+# What a machine for PyTorch and JAX, with pytest and ONNX Runtime, still lacks.
+CARRIED := cffi platformdirs pycparser
+OFFLINE := PYTHONPATH=$(CURDIR):$(CURDIR)/build/carried
 
 .PHONY: run test test-tiers test-frameworks test-libraries test-all test-tpu test-gpu fuzz sanitize lint bench
 
@@ -55,7 +53,7 @@ test-tpu: $(VENV)/.installed-dev $(VENDOR)/tpu/.installed
 test-gpu: wheelhouse
 	for wheel in wheelhouse/*.whl; do $(PYTHON) -m zipfile -e $$wheel build/carried; done
 	$(OFFLINE) $(PYTHON) setup.py --quiet build_ext --inplace
-	$(OFFLINE) tests/accelerator-report $(PYTHON) build/gpu-report.txt $(PYTEST_FLAGS)
+	$(OFFLINE) $(PYTHON) tests/accelerator_report.py build/gpu-report.txt
 
 fuzz: $(VENV)/.installed-test
 	PYTHONPATH=tests $(RUN) -m fuzz $(FUZZ_FLAGS)
@@ -94,10 +92,5 @@ $(VENDOR)/%/.installed: plugins/requirements-%.txt | $(RUN)
 	$(RUN) -m pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
 
-# NumPy and ml-dtypes come with the other machine's jax.
 wheelhouse:
-	$(MAKE) $(VENV)/.installed
-	$(RUN) -m pip download --quiet --only-binary :all: --dest $@.partial $(CARRIED)
-	rm $@.partial/numpy-* $@.partial/ml_dtypes-*
-	$(subst wheelhouse,$@.partial,$(MODELS)) $(RUN) benchmarks/models.py --download
-	mv $@.partial $@
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $@ $(CARRIED)

@@ -1,6 +1,6 @@
 """Real models at one shape, on the selected platform, beside JAX, ONNX Runtime and OpenVINO.
 
-Usage: models.py [--download | WORKLOAD...]
+Usage: models.py [WORKLOAD...]
 """
 
 import runpy
@@ -122,13 +122,6 @@ def measure(workload: str, folder: Path) -> tuple[dict[str, float], dict[str, fl
     return {name: statistics.median(each[1:]) for name, each in times.items()}, peaks
 
 
-def download() -> None:
-    for workload in EXPORTS:
-        example(workload)
-    for get in (zoo.minilm, *(get for get, _ in FILES.values())):
-        get()
-
-
 def main(workloads: list[str]) -> None:
     ratios = {"the faster peer's": [], "JAX's": []}
     for workload in workloads:
@@ -147,4 +140,4 @@ def main(workloads: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    download() if sys.argv[1:] == ["--download"] else main(sys.argv[1:] or [*EXPORTS, *FILES])
+    main(sys.argv[1:] or [*EXPORTS, *FILES])

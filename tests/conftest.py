@@ -50,6 +50,8 @@ def _isolated_environment(tmp_path_factory):
             if name.startswith(("PJRT", "XLA_FLAGS", "TF_CPP_")):
                 patch.delenv(name)
         patch.setenv("PJRTCTX_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        # Padding that leaks into a result then shows as NaN. "all" would hide kernels' patterns.
+        patch.setenv("PJRTCTX_POISON_PADDING", "inputs")
         yield
 
 
@@ -111,7 +113,3 @@ def accelerator_or_cpu(request, _isolated_environment):
         platform = ctx.platform("cpu") if request.param == "cpu" else ctx.auto_platform()
         assert (platform.target == "cpu") == (request.param == "cpu")
         yield platform
-
-
-# Padding that leaks into a result then shows as NaN. "all" would hide the kernels' patterns.
-os.environ.setdefault("PJRTCTX_POISON_PADDING", "inputs")

@@ -16,10 +16,11 @@ def main(name, description, difference, attempt):
     parser.add_argument("--programs", type=int, help="stop after this many")
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument("--jaxlib", action="store_true", help="use jaxlib's CPU client")
+    parser.add_argument("--target", default="cpu", help="such as cuda, or auto")
     parser.add_argument("--output", type=Path, default=Path("build", name))
     options = parser.parse_args()
 
-    runner = Runner({"cpu": "jaxlib"} if options.jaxlib else {}, difference)
+    runner = Runner({"cpu": "jaxlib"} if options.jaxlib else {}, difference, options.target)
     deadline, passed, failed = time.monotonic() + options.seconds, 0, 0
     for seed in itertools.islice(itertools.count(options.seed), options.programs):
         if time.monotonic() > deadline:

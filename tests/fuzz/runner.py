@@ -37,16 +37,16 @@ def _agree(actual, expected, tolerance):
     return np.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def _serve(connection, plugins, difference):
+def _serve(connection, plugins, difference, target):
     with Context(plugins=plugins, cache=False) as ctx, tempfile.TemporaryDirectory() as folder:
-        platform = ctx.platform("cpu")
+        platform = ctx.auto_platform() if target == "auto" else ctx.platform(target)
         while program := connection.recv():
             connection.send(difference(platform, folder, program))
 
 
 class Runner:
-    def __init__(self, plugins, difference):
-        self._arguments, self._child = (plugins, difference), None
+    def __init__(self, plugins, difference, target="cpu"):
+        self._arguments, self._child = (plugins, difference, target), None
 
     def check(self, program):
         if self._child is None:
