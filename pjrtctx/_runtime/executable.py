@@ -143,7 +143,7 @@ class Executable:
         converted = tuple(map(self._convert_one, range(len(args)), args))
         for donated in self._donated:
             for other, value in enumerate(converted):
-                if value is converted[donated] and other != donated:
+                if value is converted[donated] and other != donated and isinstance(value, Buffer):
                     raise ArgumentError(
                         f"argument {self.inputs[donated].name!r} is donated, so the same Buffer "
                         f"cannot also be argument {self.inputs[other].name!r}; pass a copy"
