@@ -63,7 +63,7 @@ def steps(rehearses, scratch):
 
 
 def perform(name, arguments, report, deadline):
-    """Appends each line as it comes, so that a step that runs out of time still leaves its trace."""
+    """Appends each line as it comes, so that a step that runs out of time leaves its trace."""
     seconds = max(round(deadline - time.monotonic()), 1)
     command = ["timeout", "--kill-after=5", str(seconds), sys.executable, "-u", *arguments]
     output = {

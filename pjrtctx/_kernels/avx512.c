@@ -18,6 +18,7 @@
 #define LOAD_QUARTER(address) _mm_loadu_si128(address)
 #define LOAD_MASKED(address, count) _mm512_maskz_loadu_ps((1u << (count)) - 1, address)
 #define HAS_VNNI __builtin_cpu_supports("avx512vnni")
+#define VNNI(instruction, sum, a, b) __asm__(instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 typedef __m512i Whole;
 #include "table.h"
 

@@ -35,6 +35,7 @@ typedef struct {
   const char *name;
   int panel_width;
   const Export *exports; /* ends with an empty one */
+  bool (*has_vnni)(void); /* whether this processor multiplies quads of bytes; may be NULL */
 } InstructionSet;
 
 /* A float travels among the parameters as its bits. */

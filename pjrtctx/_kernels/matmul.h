@@ -12,8 +12,9 @@
 CHOICES(Layout, PANELS /* [n / WIDTH][depth][WIDTH] */, BY_ROW /* [depth][n] */,
         BY_COLUMN /* [n][depth] */);
 /* A UINT4 byte holds one column, and in its high half the column LANES further on. PAIRS are two
-   int8 numbers that follow each other along the depth; `a` then holds pairs of int16. */
-CHOICES(WeightType, FLOAT32, BFLOAT16, FLOAT16, INT8, UINT8, UINT4, PAIRS);
+   int8 numbers that follow each other along the depth; `a` then holds pairs of int16. QUADS are
+   four, and `a` holds uint8; each column's "scale" is then its sum, and both it and its zero are int32. */
+CHOICES(WeightType, FLOAT32, BFLOAT16, FLOAT16, INT8, UINT8, UINT4, PAIRS, QUADS);
 
 PARAMETERS(Matmul, layout, weight_type, m, n, k, columns,
            /* The items of a batch, or the groups of a convolution, and how far apart they are. */
@@ -36,6 +37,7 @@ typedef struct {
   const float *a, *scales, *zeros;
   const char *b;
   float *padded;
+  uint32_t a_zero; /* of quads */
   int64_t images, height, width; /* the real ones, whose product is then `p.m` */
   int64_t depth, row_blocks, column_blocks, tap_offsets[MAX_TAPS];
 } MatmulCall;
@@ -48,7 +50,7 @@ typedef struct {
 } Block;
 
 INLINE int64_t weight_bytes(int type, int64_t count) {
-  return type == FLOAT32 ? 4 * count : type == UINT4 ? count / 2
+  return type == FLOAT32 || type == QUADS ? 4 * count : type == UINT4 ? count / 2
        : type == INT8 || type == UINT8 ? count : 2 * count;
 }
 
@@ -158,6 +160,22 @@ INLINE void finish_rows(const Epilogue *epilogue, float (*tile)[WIDTH], const in
   }
 }
 
+static uint32_t sum_bytes(const float *words, int64_t count) {
+  uint32_t sum = 0;
+  for (int64_t i = 0; i < 4 * count; i++) sum += ((const uint8_t *)words)[i];
+  return sum;
+}
+
+/* Quads are multiplied as they are stored, so a tile starts with what the zero points take away. */
+INLINE void start_quads(const MatmulCall *call, int64_t n, const uint32_t *row_sums, int64_t rows, Tile tile) {
+  const Group group = group_at(call, n, 0);
+  const Words common[2] = {-call->a_zero * (Words)group.scales[0], -call->a_zero * (Words)group.scales[1]};
+  EACH_VECTOR if (r < rows) {
+    Words sum = call->p.zero_stride ? common[h] - row_sums[r] * (Words)group.zeros[h] : common[h];
+    store(tile[r] + h * LANES, (Vector)sum);
+  }
+}
+
 static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
   const Matmul *p = &call->p;
   const float *starts[BLOCK_ROWS];
@@ -165,10 +183,12 @@ static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
   find_rows(call, block, starts, places);
   const int64_t rows = block->m1 - block->m0, tiles = CEILING(rows, ROWS), depth = call->depth;
   const int64_t least_rows = rows / tiles, taller_tiles = rows % tiles;
-  const bool is_ready = p->layout == PANELS && p->weight_type == FLOAT32;
+  const bool is_quads = p->weight_type == QUADS, is_ready = is_quads || (p->layout == PANELS && p->weight_type == FLOAT32);
   const int64_t row_bytes = p->layout == PANELS ? weight_bytes(p->weight_type, WIDTH) : 0;
   _Alignas(64) float expanded[CHUNK][WIDTH];
   Tile sums[BLOCK_ROWS / ROWS + 1];
+  uint32_t row_sums[BLOCK_ROWS];
+  for (int64_t r = 0; is_quads && p->zero_stride && r < rows; r++) row_sums[r] = sum_bytes(starts[r], depth);
 
   for (int64_t n = block->n0; n < block->n1; n += WIDTH)
     for (int64_t d = 0, count; d < depth; d += count) {
@@ -178,12 +198,13 @@ static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
       /* The tiles share the fetching of the weights that come next. */
       Pass pass = {starts, call->tap_offsets + d / p->k, p->k, d % p->k, count,
                    is_ready ? (const float *)b : expanded[0], b + count * row_bytes,
-                   CEILING(row_bytes, tiles), d > 0, p->n - n <= LANES};
+                   CEILING(row_bytes, tiles), d > 0 || is_quads, p->n - n <= LANES};
       Place at = {0, block->first_column + n, 0, p->n - n};
       for (int64_t t = 0; t < tiles; t++, pass.a += at.rows) {
         at.rows = least_rows + (t < taller_tiles);
         float (*tile)[WIDTH] = sums[count == depth ? 0 : t];
-        (p->weight_type == PAIRS ? sum_pairs : sum_floats)(&pass, tile, at.rows);
+        if (is_quads) start_quads(call, n, row_sums + (pass.a - starts), at.rows, tile);
+        (is_quads ? sum_quads : p->weight_type == PAIRS ? sum_pairs : sum_floats)(&pass, tile, at.rows);
         if (d + count == depth) finish_rows(&call->epilogue, tile, places + (pass.a - starts), at);
         pass.ahead += pass.ahead_stride * count;
       }
@@ -191,7 +212,7 @@ static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
 }
 
 static bool has_few_rows(const Matmul *p) {
-  bool is_plain = p->taps_y * p->taps_x == 1 && p->height * p->width == 1;
+  bool is_plain = p->taps_y * p->taps_x == 1 && p->height * p->width == 1 && p->weight_type != QUADS;
   return is_plain && p->m <= (p->layout == PANELS ? 1 : p->layout == BY_ROW ? 4 : 24);
 }
 
@@ -234,7 +255,8 @@ static void pad_line(const void *context, int64_t index) {
   memset(padded + p->left + size, 0, 4 * (needed - p->left - size));
 }
 
-/* Operands: the parameters, a, b, the layer if any, scales and zeros if any, the epilogue's. */
+/* Operands: the parameters, a, b, the layer if any, scales and zeros if any, the zero of `a` with quads,
+   and the epilogue's. */
 static void *matmul(FFI_CallFrame *frame) {
   FFI_Buffer **operand = frame->args.args;
   MatmulCall call;
@@ -251,6 +273,7 @@ static void *matmul(FFI_CallFrame *frame) {
     call.b += MAX(0, MIN(layer, p->layers - 1)) * p->layer_bytes;
   }
   if (p->group_size) call.scales = operand[0]->data, call.zeros = operand[1]->data;
+  if (p->weight_type == QUADS) call.a_zero = *(uint32_t *)operand[2]->data;
   call.depth = p->taps_y * p->taps_x * p->k;
   for (int64_t y = 0, tap = 0; y < p->taps_y; y++)
     for (int64_t x = 0; x < p->taps_x; x++)

@@ -12,8 +12,17 @@ typedef struct {
   bool is_half;   /* whether the second half of the columns is only padding */
 } Pass;
 
-/* With pairs, each number is two 16-bit integers and each sum is a 32-bit integer. */
-enum { OF_FLOATS, OF_HALF_THE_FLOATS, OF_PAIRS, OF_PAIRS_BY_VNNI };
+/* With pairs, each number is two 16-bit integers, and with quads it is four bytes, which are unsigned
+   in `a` and signed in `b`. Each sum is then a 32-bit integer. */
+enum { OF_FLOATS, OF_HALF_THE_FLOATS, OF_PAIRS, OF_PAIRS_BY_VNNI, OF_QUADS };
+
+/* VNNI is written in assembly, so that the rest need not be built a second time for it. */
+#ifndef VNNI
+#define HAS_VNNI false
+#define VNNI(instruction, sum, a, b) abort()
+#endif
+
+static bool has_vnni(void) { return HAS_VNNI; }
 
 INLINE void sum_tile(const Pass *pass, float (*tile)[WIDTH], const int rows, const int kind) {
   Vector sums[ROWS][2] = {0};
@@ -36,14 +45,10 @@ INLINE void sum_tile(const Pass *pass, float (*tile)[WIDTH], const int rows, con
           if (kind == OF_FLOATS || !h) sums[r][h] += a[r][i] * columns[h];
           continue;
         }
-        Integers pair = (Integers){0} + ((const int32_t *)a[r])[i];
-#ifdef HAS_VNNI /* in assembly, so that the rest need not be built a second time for it */
-        if (kind == OF_PAIRS_BY_VNNI) {
-          __asm__("vpdpwssd %2, %1, %0" : "+v"(sums[r][h]) : "v"(pair), "v"(columns[h]));
-          continue;
-        }
-#endif
-        sums[r][h] = (Vector)multiply_pairs((Integers)sums[r][h], pair, (Integers)columns[h]);
+        Integers word = (Integers){0} + ((const int32_t *)a[r])[i];
+        if (kind == OF_QUADS) VNNI("vpdpbusd", sums[r][h], word, columns[h]);
+        else if (kind == OF_PAIRS_BY_VNNI) VNNI("vpdpwssd", sums[r][h], word, columns[h]);
+        else sums[r][h] = (Vector)multiply_pairs((Integers)sums[r][h], word, (Integers)columns[h]);
       }
     }
   }
@@ -61,13 +66,12 @@ static void sum_floats(const Pass *pass, float (*tile)[WIDTH], int64_t rows) {
 }
 
 static void sum_pairs(const Pass *pass, float (*tile)[WIDTH], int64_t rows) {
-#ifdef HAS_VNNI
-  if (HAS_VNNI) {
-    FOR_ANY_ROWS(OF_PAIRS_BY_VNNI)
-    return;
-  }
-#endif
-  FOR_ANY_ROWS(OF_PAIRS)
+  if (HAS_VNNI) FOR_ANY_ROWS(OF_PAIRS_BY_VNNI)
+  else FOR_ANY_ROWS(OF_PAIRS)
+}
+
+static void sum_quads(const Pass *pass, float (*tile)[WIDTH], int64_t rows) {
+  if (HAS_VNNI) FOR_ANY_ROWS(OF_QUADS)
 }
 
 #undef CASE

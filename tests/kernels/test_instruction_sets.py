@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import REPOSITORY, WHOLE, build_library, linux_only, python
 
-from pjrtctx._kernels import _native
+from pjrtctx._kernels import _native, native
 
 HERE = Path(__file__).parent
 SHARED = "parallel.c", "profile.c"
@@ -27,7 +27,7 @@ def kernels(tmp_path):
     return shutil.copytree(REPOSITORY / "pjrtctx", tmp_path / "pjrtctx") / "_kernels"
 
 
-def run_tests(kernels, name, lanes, *arguments, **variables):
+def run_tests(kernels, name, lanes, *arguments, only="not test_instruction_sets", **variables):
     (kernels / "portable.c").write_text(PORTABLE.format(name=name, lanes=lanes))
     build_library(
         kernels / Path(_native.__file__).name,
@@ -41,10 +41,10 @@ def run_tests(kernels, name, lanes, *arguments, **variables):
         import pytest
         from pjrtctx._kernels import native
         assert native.PANEL_WIDTH == 2 * int(sys.argv[3])
-        flags = ["-q", "-p", "no:cacheprovider", "-k", "not test_instruction_sets"]
+        flags = ["-q", "-p", "no:cacheprovider", "-k", sys.argv[4]]
         sys.exit(pytest.main([*flags, sys.argv[2]]))
     """
-    python(code, kernels.parent.parent, HERE, lanes, timeout=550, **variables)
+    python(code, kernels.parent.parent, HERE, lanes, only, timeout=550, **variables)
 
 
 @linux_only
@@ -60,6 +60,15 @@ def test_the_width_of_avx512(kernels):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs the real instructions")
 def test_avx2_even_where_there_is_avx512(kernels):
     run_tests(kernels, "unused", 8, "-O1", "-Davx2=emulated", kernels / "avx2.c")
+
+
+@linux_only
+@pytest.mark.emulated
+@pytest.mark.skipif(not native.HAS_VNNI, reason="it runs the real instructions")
+def test_vnni_at_the_width_of_avx2(kernels):
+    encoding = ["-DEVEX"] * (native.INSTRUCTION_SET == "avx512")
+    flags = "-O1", "-Davx2=emulated", *encoding, kernels / "avx2.c"
+    run_tests(kernels, "unused", 8, *flags, only="integer", WHOLE="1")
 
 
 @linux_only

@@ -9,6 +9,8 @@ import pytest
 from jax import lax, nn
 from support import floats, held_bytes
 
+from pjrtctx._kernels.native import HAS_VNNI
+
 SIZES = [(1, 333, 1001), (3, 700, 250), (13, 67, 130), (301, 100, 161)]
 
 
@@ -85,6 +87,22 @@ def test_integers_do_not_saturate(load, left, right, m, k, n):
 
     model, text = load(layer, weights, x)
     assert "pjrtctx_kernel_matmul" in text
+    np.testing.assert_array_equal(model.run(x), layer(weights, x), strict=True)
+
+
+@pytest.mark.parametrize("zero_shape", [None, (), (13, 1)])
+@pytest.mark.parametrize(("left", "right"), [("int8", "uint8"), ("uint8", "int8")])
+def test_integers_with_any_zero_points_on_the_left_alone(load, left, right, zero_shape):
+    weights = {"w": integers(right, 67, 130)}
+    x = integers(left, 13, 67), integers(left, *zero_shape or ())
+
+    def layer(ws, x):
+        a, zero = (each.astype(np.int32) for each in x)
+        return (a if zero_shape is None else a - zero) @ ws["w"].astype(np.int32)
+
+    model, text = load(layer, weights, x)
+    assert "pjrtctx_kernel_matmul" in text
+    assert ("tensor<13x68xui8>" in text) == (HAS_VNNI and not zero_shape)
     np.testing.assert_array_equal(model.run(x), layer(weights, x), strict=True)
 
 

@@ -134,6 +134,18 @@ def filled(number: float, like: Value, shape: Sequence[int] | None = None) -> Va
     return mlir.create("stablehlo.constant", [], [type], value=dense).result
 
 
+def total(value: Value, axis: int) -> Value:
+    zero, shape = filled(0, value, []), [n for at, n in enumerate(value.type.shape) if at != axis]
+    types = [shaped(value, shape)]
+    op = ir.Operation.create(
+        "stablehlo.reduce", types, [value, zero], {"dimensions": integers([axis])}, regions=1
+    )
+    block = op.regions[0].blocks.append(zero.type, zero.type)
+    with ir.InsertionPoint(block):
+        mlir.create("stablehlo.return", [mlir.elementwise("add", *block.arguments)], [])
+    return op.result
+
+
 def cast(value: Value, element: str) -> Value:
     return mlir.convert(value, ir.RankedTensorType.get(value.type.shape, ir.Type.parse(element)))
 

@@ -8,6 +8,7 @@ from pjrtctx._compiler.kernels import call, live, packing
 from pjrtctx._compiler.kernels.expressions import Fields
 from pjrtctx._compiler.kernels.live import Span
 from pjrtctx._compiler.kernels.packing import FLOATS, Weight
+from pjrtctx._kernels.native import HAS_VNNI
 
 LEAST_WORK = 4096  # multiplications; XLA fuses smaller matmuls with their neighbours
 LEAST_COLUMNS = 8  # with fewer, most of a tile is wasted
@@ -28,8 +29,13 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
         left, spans = left._replace(value=value), live.spans(value, left.free, sizes) * (items == 1)
         if is_integer(op, value, weight):
             a = arrays.reshape(left.arranged(*left[1:]), [items * m, k])
-            a, k_in_words = in_pairs(a), (k + 1) // 2
-            fields, operands = packing.in_pairs(weight, run=k)
+            if HAS_VNNI and items == 1 and (zero := _unsigned_zero(value)):
+                a, k_in_words = _in_quads(a, zero), (k + 3) // 4
+                fields, operands = packing.in_quads(weight)
+                operands.append(zero)
+            else:
+                a, k_in_words = in_pairs(a), (k + 1) // 2
+                fields, operands = packing.in_pairs(weight, run=k)
         elif is_float(op):
             a, k_in_words = arrays.cast(left.arranged(*left[1:]), "f32"), k
             if not weight.is_packable and weight.scale and packing.has_column_scales(weight):
@@ -52,11 +58,33 @@ def is_float(op: Operation) -> bool:
 
 def is_integer(op: Operation, left: Value, weight: Weight) -> bool:
     """Returns whether `op` multiplies bytes, less their zero points, and sums in 32 bits."""
-    left = arrays.untransposed(left)[0]
-    difference = mlir.producer(left, "stablehlo.subtract")
-    parts = difference.operands if difference else [left]
-    is_exact = arrays.has_type(op.result, "i32") and all(map(packing.is_byte, parts))
+    is_exact = arrays.has_type(op.result, "i32") and all(map(packing.is_byte, _terms(left)))
     return is_exact and packing.is_for_pairs(weight)
+
+
+def _terms(centred: Value) -> list[Value]:
+    """Returns the stored numbers, and their zero points if they have any."""
+    centred = arrays.untransposed(centred)[0]
+    difference = mlir.producer(centred, "stablehlo.subtract")
+    return list(difference.operands) if difference else [centred]
+
+
+def _unsigned_zero(centred: Value) -> Value | None:
+    """Returns the one number, if there is one, whose addition makes all of these fit in uint8."""
+    stored, *zeros = _terms(centred)
+    stored = packing.unwidened(stored)
+    if not arrays.has_type(stored, "i8", "ui8") or any(map(arrays.varying_axes, zeros)):
+        return None
+    shift = mlir.constant(128 * arrays.has_type(stored, "i8"), ir.Type.parse("tensor<i32>"))
+    for zero in zeros:
+        zero = arrays.cast(arrays.reshape(arrays.unbroadcast(zero, ()), []), "i32")
+        shift = mlir.elementwise("add", shift, zero)
+    return shift
+
+
+def _in_quads(a: Value, zero: Value) -> Value:
+    a = mlir.elementwise("add", arrays.cast(a, "i32"), arrays.broadcast(zero, [], a.type.shape))
+    return arrays.pad_to_multiple(arrays.cast(a, "ui8"), 1, 4)
 
 
 def in_pairs(a: Value) -> Value:

@@ -156,31 +156,59 @@ def is_for_pairs(weight: Weight) -> bool:
 
 def is_byte(value: Value) -> bool:
     """Returns whether every element of an integer array is known to have come from one byte."""
-    moves = ("convert", "broadcast_in_dim", "reshape", "transpose")
-    while arrays.has_type(value, "i16", "i32"):
-        if not (op := mlir.producer(value, *(f"stablehlo.{name}" for name in moves))):
-            return abs(number) < 256 if (number := arrays.splat(value)) is not None else False
+    if arrays.has_type(source := unwidened(value), "i16", "i32"):
+        return abs(number) < 256 if (number := arrays.splat(source)) is not None else False
+    return arrays.has_type(source, "i8", "ui8")
+
+
+def unwidened(value: Value) -> Value:
+    """Returns the integers that were only moved and converted to make `value`."""
+    moves = "stablehlo.convert", *arrays.MOVES
+    while arrays.has_type(value, "i16", "i32") and (op := mlir.producer(value, *moves)):
         value = op.operands[0]
-    return arrays.has_type(value, "i8", "ui8")
+    return value
 
 
 def in_pairs(weight: Weight, run: int) -> tuple[Fields, list[Value]]:
     """Packs an 8-bit weight for the integer kernel. Each `run` of rows is padded to be even."""
-    matrices, shift = weight.side.matrices(), 0
-    if arrays.has_type(matrices, "ui8"):
-        matrices = _shifted(matrices, shift := -128, "i8")
-    items, k, n = matrices.type.shape
-    runs = arrays.pad_to_multiple(arrays.reshape(matrices, [items, k // run, run, n]), 2, 2)
-    runs = arrays.pad_to_multiple(runs, 3, PANEL_WIDTH)
-    count, pairs = runs.type.shape[3] // PANEL_WIDTH, k // run * runs.type.shape[2] // 2
-    panels = arrays.transpose(
-        arrays.reshape(runs, [items, pairs, 2, count, PANEL_WIDTH]), [0, 3, 1, 4, 2]
-    )
-    fields, operands = _described(weight._replace(stack=None), required(panels), "PANELS")
-    zeros = _panels(_shifted(_by_group(weight, weight.zero, 0), shift, "i16"))
+    matrices, zeros = _signed(weight)
+    fields, operands = _in_words(weight, matrices, run, 2)
+    zeros = _panels(zeros)
     zeros = required(arrays.broadcast(zeros, range(4), [*zeros.type.shape, 2]))
-    fields |= {"weight_type": "PAIRS", "group_size": pairs, "zero_stride": PANEL_WIDTH}
+    fields |= {"weight_type": "PAIRS", "zero_stride": PANEL_WIDTH}
     return fields, [*operands, zeros, zeros]  # the scales are read and ignored
+
+
+def in_quads(weight: Weight) -> tuple[Fields, list[Value]]:
+    """Packs one 8-bit matrix for VNNI, with each column's sum less its zero points."""
+    matrices, zeros = _signed(weight)
+    depth, zeros = matrices.type.shape[1], arrays.cast(zeros, "i32")
+    fields, operands = _in_words(weight, matrices, depth, 4)
+    sums = arrays.reshape(arrays.total(arrays.cast(matrices, "i32"), 1), zeros.type.shape)
+    offsets = mlir.elementwise("multiply", zeros, arrays.filled(depth, zeros))
+    sums = mlir.elementwise("subtract", sums, offsets)
+    is_centred = weight.zero is None and arrays.has_type(weight.side.value, "i8")
+    fields |= {"weight_type": "QUADS", "zero_stride": 0 if is_centred else PANEL_WIDTH}
+    return fields, [*operands, required(_panels(sums)), required(_panels(zeros))]
+
+
+def _signed(weight: Weight) -> tuple[Value, Value]:
+    """Returns the matrices in int8, and the zero points that go with them in int16."""
+    shift = -128 * arrays.has_type(matrices := weight.side.matrices(), "ui8")
+    zeros = _shifted(_by_group(weight, weight.zero, 0), shift, "i16")
+    return _shifted(matrices, shift, "i8"), zeros
+
+
+def _in_words(weight: Weight, matrices: Value, run: int, count: int) -> tuple[Fields, list[Value]]:
+    """Makes panels in which `count` numbers that follow each other in a column lie together."""
+    items, k, n = matrices.type.shape
+    runs = arrays.pad_to_multiple(arrays.reshape(matrices, [items, k // run, run, n]), 2, count)
+    runs = arrays.pad_to_multiple(runs, 3, PANEL_WIDTH)
+    panels, words = runs.type.shape[3] // PANEL_WIDTH, k // run * runs.type.shape[2] // count
+    split = arrays.reshape(runs, [items, words, count, panels, PANEL_WIDTH])
+    packed = required(arrays.transpose(split, [0, 3, 1, 4, 2]))
+    fields, operands = _described(weight._replace(stack=None), packed, "PANELS")
+    return fields | {"group_size": words}, operands
 
 
 def _described(weight: Weight, b: Value, layout: str) -> tuple[Fields, list[Value]]:
