@@ -51,6 +51,7 @@ typedef struct {
   unsigned long launcher; /* the thread that launched last */
   char on_host;             /* its buffers are in this process's memory */
   char abandoned;           /* Ctrl-C ended a wait */
+  char waits_briefly;       /* its last wait was short */
   char leaked;              /* nothing of it may be destroyed */
   char doomed;              /* it goes with its last buffer */
 } Client;

@@ -67,9 +67,9 @@ class Plan:
         return (stage for each in self.steps for stage in each.stages())
 
     def only_stage(self) -> Stage | None:
-        """Returns the stage, if the plan is one that needs nothing but its arguments' shapes."""
+        """Returns the stage, if the plan is one that takes the model's own arguments."""
         first = self.steps[0] if len(self.steps) == 1 else None
-        if not isinstance(first, _Compiled) or first.fallback or first.step.keys:
+        if not isinstance(first, _Compiled) or first.fallback:
             return None
         is_whole = (first.step.inputs, first.step.outputs) == (self._inputs, self._outputs)
         return first.stage if is_whole else None

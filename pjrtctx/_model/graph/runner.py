@@ -29,12 +29,11 @@ class GraphRunner(Runner):
         threads = loader.backend.threads or ""
         self._threads = int(threads) if threads.isdecimal() else 1
         self.plan = Plan(loader, self.source, buckets.sizes, loader.binding.donated)
-        is_static = not symbols.any_in(self.specs) and not any(
-            s.dtype.hasobject for s in self.specs
-        )
-        if is_static and self.plan.only_stage():
+        varies = symbols.any_in(self.specs) or any(spec.dtype.hasobject for spec in self.specs)
+        varies = varies or any(each.step.keys for each in self.plan.steps)
+        if not varies and self.plan.only_stage():
             self.prepare(tuple(spec._sizes for spec in self.specs))
-        if not (is_static and self.plan.only_stage()):
+        if varies or not self.plan.only_stage():  # a stage may have given way as it compiled
             loader.hold_weights()
 
     def call(self, values: Sequence[Any], on_device: bool) -> tuple[Any, ...]:

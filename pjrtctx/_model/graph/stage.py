@@ -85,6 +85,9 @@ class Stage:
                 self._recent = {}
             self._recent[key] = choice
         self.shortcuts = program.shortcuts
+        if step.keys and (launchers := self.shortcuts):
+            keys = [inputs[at] for at in step.keys]
+            self.shortcuts = self._given(keys, launchers[0]), self._given(keys, launchers[1])
         results = program(arrays, choice.terms, self._donated, run, is_last)
         if most := program.work * self._rate:
             self._unexamined += most
@@ -101,13 +104,30 @@ class Stage:
         call = self._call(inputs)
         axes = [Axis(axis.name) for axis in self._axes(call)]
         program = self._load(bounds.chosen(call, axes, (), self._stated), keep)
-        self._recent, self.shortcuts = {}, program.shortcuts
+        self._recent, self.shortcuts = {}, None if self._step.keys else program.shortcuts
         terms = program.contract.evaluate(call.sizes) or ()
         outputs = zip(program.contract.outputs, program.loaded.info.signature.outputs, strict=False)
         return [program.loaded], [
             None if min(shape, default=0) < 0 else Abstract(tuple(terms[n] for n in shape), s.dtype)
             for shape, s in outputs
         ]
+
+    def _given(self, keys: Sequence[Any], launch: Launch[Any]) -> Launch[Any]:
+        """Returns a launcher that declines unless the inputs that decide shapes are these."""
+        count, arrays = len(self._step.inputs), self._arrays
+        wanted = [
+            (at, (x.dtype, x.shape, x.tobytes()))
+            for at, x in zip(self._step.keys, keys, strict=True)
+        ]
+
+        def launch_if_same(values: tuple[Any, ...]) -> Any:
+            for at, key in wanted:
+                x = values[at] if len(values) == count else None
+                if type(x) is not np.ndarray or (x.dtype, x.shape, x.tobytes()) != key:
+                    return None
+            return launch(tuple([values[at] for at in arrays]))
+
+        return launch_if_same
 
     def _call(self, inputs: Sequence[Any]) -> Request:
         operands, sizes = [], list[int]()
