@@ -227,6 +227,19 @@ def test_a_network_is_transposed_once_and_its_normalisation_folded(load):
     assert "divide" not in text
 
 
+def test_axes_of_size_one_do_not_part_a_convolution_from_its_activation(load):
+    weights = {"w": floats(24, 16, 5, 1), "b": floats(24, 1)}
+
+    def function(ws, x):
+        y = lax.conv(x.mT[..., None], ws["w"], (1, 1), "VALID")
+        return jnp.tanh(y[..., 0] / 16 + ws["b"]).mT
+
+    model, text = load(function, weights, x := floats(2, 40, 16))
+    np.testing.assert_allclose(model.run(x), function(weights, x), atol=1e-5)
+    assert "stablehlo.transpose" not in text
+    assert "stablehlo.tanh" not in text
+
+
 def test_a_zero_divisor_is_not_folded(load):
     weights, image = (
         {"k": floats(2, 1, 1, 1), "s": np.float32([0, 2]).reshape(2, 1, 1)},

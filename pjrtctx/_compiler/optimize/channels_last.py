@@ -121,7 +121,22 @@ def _push_through_gather(op: Operation, order: list[int]) -> Moved | None:
     return moved.result, order
 
 
-_PUSHES = {"stablehlo.reduce": _push_through_reduce, "stablehlo.gather": _push_through_gather}
+def _push_through_reshape(op: Operation, order: list[int]) -> Moved | None:
+    """Handles axes of size 1, which TensorFlow's exports add and drop around a 1-D convolution."""
+    (x,), shape = op.operands, op.result.type.shape
+    before, after = arrays.long_axes(x), arrays.long_axes(op.result)
+    if [x.type.shape[axis] for axis in before] != [shape[axis] for axis in after]:
+        return None
+    long = (after[before.index(axis)] for axis in order if axis in before)
+    moved = [next(long) if axis in after else axis for axis in range(len(shape))]
+    return arrays.reshape(transpose(x, order), [shape[axis] for axis in moved]), moved
+
+
+_PUSHES = {
+    "stablehlo.reduce": _push_through_reduce,
+    "stablehlo.gather": _push_through_gather,
+    "stablehlo.reshape": _push_through_reshape,
+}
 
 
 def _recreate(op: Operation, operands: list[Value], order: list[int]) -> Operation:

@@ -73,6 +73,10 @@ def _broadcast(op: Operation) -> Value | None:
     return arrays.reshape(x, op.result.type.shape) if only_adds_ones else None
 
 
+def _slice(op: Operation) -> Value | None:
+    return op.operands[0] if op.operands[0].type == op.result.type else None
+
+
 def _maximum(op: Operation) -> Value | None:
     a, b = op.operands
     return b if arrays.splat(a) == -math.inf else None
@@ -90,6 +94,7 @@ _RULES: dict[str, Callable[[Operation], Value | None]] = {
     **dict.fromkeys(_FOLDED, _fold),
     "stablehlo.select": _choose,
     "stablehlo.broadcast_in_dim": _broadcast,
+    "stablehlo.slice": _slice,
     "stablehlo.maximum": _maximum,
     "chlo.square": _square,
 }
