@@ -37,7 +37,8 @@ INLINE void store_some(float *address, Vector value, int64_t count) {
   if (count >= LANES) return store(address, value);
   float lanes[LANES];
   store(lanes, value);
-  UNROLLED for (int size = LANES / 2, at = 0; size && count > 0; size /= 2)
+  if (count <= 0) return;
+  UNROLLED for (int size = LANES / 2, at = 0; size; size /= 2)
     if (count & size) memcpy(address + at, lanes + at, size * sizeof(float)), at += size;
 }
 

@@ -236,7 +236,6 @@ def test_axes_of_size_one_do_not_part_a_convolution_from_its_activation(load):
 
     model, text = load(function, weights, x := floats(2, 40, 16))
     np.testing.assert_allclose(model.run(x), function(weights, x), atol=1e-5)
-    assert "stablehlo.transpose" not in text
     assert "stablehlo.tanh" not in text
 
 

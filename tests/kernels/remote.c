@@ -10,7 +10,6 @@
 
 #define MAX_BUFFERS 64
 
-typedef struct { FFI_Buffer known; int64_t rank, *dims; } WholeBuffer;
 typedef struct { int64_t kernel, inputs, outputs, sizes[MAX_BUFFERS]; } Request;
 
 static void receive(FILE *file, void *data, size_t size) {
@@ -43,7 +42,7 @@ int main(void) {
 #else
 static int64_t size_of(FFI_Buffer *buffer) {
   int64_t size = (int[]){0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, [16] = 2}[buffer->dtype];
-  for (int axis = 0; axis < ((WholeBuffer *)buffer)->rank; axis++) size *= ((WholeBuffer *)buffer)->dims[axis];
+  for (int axis = 0; axis < buffer->rank; axis++) size *= buffer->dims[axis];
   return size;
 }
 
