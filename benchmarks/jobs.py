@@ -1,6 +1,6 @@
 """Times whole jobs from the start of a process, beside ONNX Runtime on the same inputs.
 
-The decoders and detectors need the exported files that docs/benchmarks.md describes, in --exports.
+The decoders and detectors need the exported files that docs/performance.md describes, in --exports.
 """
 
 import argparse

@@ -14,49 +14,20 @@ ROOT = Path(__file__).parent.parent
 
 def steps(rehearses, scratch):
     """Yields the name and the arguments of each step, the most important first."""
+    pytest = ["-m", "pytest", "-qq", "-rf", "--tb=line"]
     chosen = "not gpu and not jaxlib" if rehearses else "gpu"
-    pytest = [
-        "-m",
-        "pytest",
-        "-qq",
-        "-rf",
-        "--tb=line",
-        "-k",
-        chosen,
-        "-m",
-        "not (download or frameworks or suite)",
-    ]
-    graphs = [
-        f"tests/onnx_format/test_{name}.py"
-        for name in ("ranges", "decoders", "saved_graphs", "random")
-    ]
-    fuzz = [
-        "--seconds",
-        "20" if rehearses else "150",
-        "--output",
-        scratch,
-        "--target",
-        "cpu" if rehearses else "auto",
-    ]
+    on_device = [*pytest, "-k", chosen, "-m", "not (download or frameworks or suite)"]
+    topics = "ranges", "decoders", "saved_graphs", "random"
+    graphs = [f"tests/onnx_format/test_{name}.py" for name in topics]
+    seconds, target = ("20", "cpu") if rehearses else ("150", "auto")
+    fuzz = ["--seconds", seconds, "--output", scratch, "--target", target]
     yield "doctor", ["-m", "pjrtctx", "doctor"]
     yield "selection", ["examples/available_platforms.py"]
-    yield (
-        "examples",
-        [
-            "-m",
-            "pytest",
-            "-qq",
-            "-rf",
-            "--tb=line",
-            "tests/test_examples.py",
-            "-k",
-            "spiral or tokens",
-        ],
-    )
+    yield "examples", [*pytest, "tests/test_examples.py", "-k", "spiral or tokens"]
     yield "callbacks", ["benchmarks/callbacks.py"]
-    yield "conformance", [*pytest, "tests/conformance"]
-    yield "node cases", [*pytest, "tests/onnx_format/test_node_cases.py"]
-    yield "ranges and decoders", [*pytest, *graphs]
+    yield "conformance", [*on_device, "tests/conformance"]
+    yield "node cases", [*on_device, "tests/onnx_format/test_node_cases.py"]
+    yield "ranges and decoders", [*on_device, *graphs]
     yield "fuzzer", ["-m", "fuzz_onnx", *fuzz]
     for name in ("bert", "resnet", "whisper", "prompt", "decoding"):
         yield f"speed of {name}", ["benchmarks/pytorch.py", name, *["--tiny"] * rehearses]
@@ -66,12 +37,7 @@ def perform(name, arguments, report, deadline):
     """Appends each line as it comes, so that a step that runs out of time leaves its trace."""
     seconds = max(round(deadline - time.monotonic()), 1)
     command = ["timeout", "--kill-after=5", str(seconds), sys.executable, "-u", *arguments]
-    output = {
-        "stdout": subprocess.PIPE,
-        "stderr": subprocess.STDOUT,
-        "text": True,
-        "errors": "replace",
-    }
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
     with subprocess.Popen(command, cwd=ROOT, **output) as process:
         for line in process.stdout:
             report.write(f"[{name}] {line}")

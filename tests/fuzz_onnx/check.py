@@ -5,6 +5,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 from onnx.reference import ReferenceEvaluator
@@ -29,10 +30,11 @@ def difference(platform, folder, tried):
     """Returns what is wrong with our results for a `Case`, or None."""
     (path := Path(folder, "model.onnx")).unlink(missing_ok=True)
     path.write_bytes(tried.model)
-    os.environ["PJRTCTX_POISON_PADDING"] = ("inputs", "all")[len(tried.model) % 2]
+    poison = ("inputs", "all")[len(tried.model) % 2]
     try:
-        model = platform.load(path)
-        ours = [model.run(**feed) for feed in tried.feeds]
+        with patch.dict(os.environ, PJRTCTX_POISON_PADDING=poison):
+            model = platform.load(path)
+            ours = [model.run(**feed) for feed in tried.feeds]
     except Error as error:
         return f"refused: {str(error)[:300]}"
     ours = [list(each) if isinstance(each, tuple) else [each] for each in ours]

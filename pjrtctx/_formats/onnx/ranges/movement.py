@@ -200,7 +200,7 @@ def written(cache: Value, new: Value, starts: Value, latest: Dim) -> Value:
     batch, heads, _, size = array.shape
     rows, starts = (
         fitted(padded(new), (batch, heads, extent, size)),
-        fitted(padded(starts), [batch]),
+        jnp.asarray(fitted(padded(starts), [batch])),
     )
 
     def write(item: Value, array: Value) -> Value:
