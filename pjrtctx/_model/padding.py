@@ -78,7 +78,10 @@ class PaddedRunner:
             if may_wait or self._is_ready(values, others):
                 self._check(*arguments)
             else:  # a call whose own bucket is ready never waits for another to compile
-                threading.Thread(target=self._check, args=arguments, daemon=True).start()
+                try:
+                    threading.Thread(target=self._check, args=arguments, daemon=True).start()
+                except RuntimeError:  # no thread starts while Python exits
+                    self._check(*arguments)
 
     def _check(self, values: Sequence[Any], sizes: Sizes, name: str, pair: Sequence[Sizes]) -> None:
         try:

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 PATIENCE_SECONDS = 0.5
 
@@ -35,7 +35,8 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[i
 
     with ExitStack() as stack:
         stack.callback(_showing.release)
-        (thread := threading.Thread(target=show, daemon=True)).start()
-        stack.callback(thread.join)
+        with suppress(RuntimeError):  # no thread starts while Python exits
+            (thread := threading.Thread(target=show, daemon=True)).start()
+            stack.callback(thread.join)
         stack.callback(finished.set)
         yield advance

@@ -6,6 +6,7 @@ from support import executables, floats
 
 import pjrtctx
 from pjrtctx import ExecutionError
+from pjrtctx._model.graph.program import Run
 
 X = floats(5, 4)
 
@@ -123,3 +124,18 @@ def test_a_computed_size_cuts_the_graph_and_becomes_a_range(agrees, written):
     first, second = pjrtctx.inspect(pjrtctx.Context().platform("cpu"), path)["plan"]
     assert (first["kind"], first["reason"]) == ("stage", "")
     assert second["reason"] == "'total' decides a shape in the Range node 'y'"
+
+
+def test_a_loop_on_the_host_lets_go_of_earlier_states(cpu, written, monkeypatch):
+    text = """g (int64 n, float[1, p, 64] past, float[1, 1, 64] row) => (float[1, q, 64] y) {
+        y = Loop(n, yes, past)
+        <body = b (int64 i, bool go, float[1, t, 64] old) => (bool more, float[1, u, 64] new) {
+            more = Identity(go)
+            new = Concat<axis = 1>(old, row)
+        }>
+    }"""
+    held, row = [], floats(1, 1, 64)
+    monkeypatch.setattr(Run, "__exit__", lambda run, *_: held.append(len(run.spares)))
+    y = cpu.load(written(text, yes=True)).run(np.array(50), row, row)
+    np.testing.assert_array_equal(y, row.repeat(51, 1))
+    assert held == [1]

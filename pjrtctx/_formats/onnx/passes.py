@@ -1,4 +1,4 @@
-"""The passes on a graph that do not depend on sizes. They run once for a model."""
+"""The passes on a graph that do not depend on sizes. They run when the graph is planned."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -40,14 +40,16 @@ class Run:
         self.wants_arrays, self.threads = wants_arrays, threads
         self.reports: list[tuple[Contract, Buffer]] = []
         self.fresh: dict[int, Array] = {}  # the arrays that nobody else has, by their id
-        self.spares: list[tuple[list[Buffer], Buffer]] = []  # to go back to a pool at the end
+        self.spares: dict[
+            int, tuple[list[Buffer], Buffer]
+        ] = {}  # the last for each pool, by its id
         self.latest: Sequence[Any] = ()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: Any, *_: Any) -> None:
-        for pool, buffer in self.spares if self.wants_arrays and not error else ():
+        for pool, buffer in self.spares.values() if self.wants_arrays and not error else ():
             pool[:] = [buffer]
 
     def check(self) -> None:
@@ -170,7 +172,7 @@ class Program:
         for at, output in self._aliases.items():
             is_like = results[output].shape == self._signature.inputs[at].shape
             if is_like and padded.is_addressable(results[output]):
-                run.spares.append((self._pools[at], results[output]))
+                run.spares[id(self._pools[at])] = self._pools[at], results[output]
         # A count's index is negative, so the report goes backwards at the end.
         numbers = [*terms, *report[::-1].tolist()] if self._is_counted else terms  # type: ignore[index]
         shapes = (tuple(map(numbers.__getitem__, shape)) for shape in contract.outputs)

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -47,8 +48,10 @@ class _Choice(NamedTuple):
 
 
 class Stage:
-    """Attributes:
-    shortcuts: Launchers for the shapes of the last call, if its program is exact.
+    """Its keys are the inputs whose values decide shapes, and so help to choose the program.
+
+    Attributes:
+        shortcuts: Launchers for the shapes of the last call, if its program is exact.
     """
 
     def __init__(
@@ -84,10 +87,10 @@ class Stage:
             if len(self._recent) >= MAX_RECENT:
                 self._recent = {}
             self._recent[key] = choice
-        self.shortcuts = program.shortcuts
-        if step.keys and (launchers := self.shortcuts):
+        if (launchers := program.shortcuts) and step.keys:
             keys = [inputs[at] for at in step.keys]
-            self.shortcuts = self._given(keys, launchers[0]), self._given(keys, launchers[1])
+            launchers = self._given(keys, launchers[0]), self._given(keys, launchers[1])
+        self.shortcuts = launchers  # in one step, because other threads read it
         results = program(arrays, choice.terms, self._donated, run, is_last)
         if most := program.work * self._rate:
             self._unexamined += most
@@ -206,9 +209,10 @@ class Stage:
         is_known = any(each.request == request for each in entries)
         if (is_known or self._waste[key] >= cost) and self._improving.acquire(blocking=False):
             self._waste[key] = -math.inf
-            threading.Thread(
-                target=self._improve, args=[request], name="pjrtctx-improve", daemon=True
-            ).start()
+            with suppress(RuntimeError):  # no thread starts while Python exits
+                threading.Thread(
+                    target=self._improve, args=[request], name="pjrtctx-improve", daemon=True
+                ).start()
 
     def _improve(self, request: Request) -> None:
         try:
