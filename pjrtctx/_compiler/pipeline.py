@@ -74,6 +74,7 @@ OPTIMIZATIONS = (
     Pass("transposed", "kernels", ("stablehlo.convolution",), transposed.apply),
     Pass("normalize-matmuls", "matrices", _MATMULS, matmuls.normalize),
     *(Pass(each.name, "kernels", each.operations, partial(_use_kernel, each)) for each in KERNELS),
+    Pass("caches", "hoist", ("stablehlo.dynamic_update_slice",), matmuls.read_in_place),
     Pass("store-by-row", "matrices", _MATMULS, matmuls.store_by_row),
 )
 

@@ -1,4 +1,4 @@
-"""Arranges matmuls and their weights in the way that CPU kernels read fastest."""
+"""Arranges the operands of matmuls in the way that is read fastest."""
 
 from pjrtctx._compiler.ir import arrays, matmuls, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
@@ -39,6 +39,30 @@ def store_by_row(main: Operation, constants: ConstantAnalysis) -> None:
             with ir.InsertionPoint(op):
                 stored = right.moved(arrays.transpose(right.value, order), arrays.inverse(order))
                 mlir.replace(op, [_matmul(op, left, stored)])
+
+
+def read_in_place(main: Operation, constants: ConstantAnalysis) -> None:
+    """Has a matmul read a cache where it lies, and not through a transpose.
+
+    XLA would move the transpose before the update of the cache, which is then no longer in place.
+    """
+    for op in _ordinary(main, constants):
+        left, right = sides(op)
+        source, places = arrays.spread(right.value)
+        long = list(places.values())
+        if _is_cache(source) and long != sorted(long) == arrays.long_axes(right.value):
+            order = [axis for axis in range(right.value.type.rank) if axis not in long] + long
+            with ir.InsertionPoint(op):
+                cache = arrays.reshape(source, [right.value.type.shape[axis] for axis in order])
+                stored = right.moved(cache, arrays.inverse(order))
+                if stored.free == sorted(stored.free):  # or the result would change
+                    mlir.replace(op, [_matmul(op, left, stored)])
+
+
+def _is_cache(value: Value) -> bool:
+    widening = mlir.producer(value, "stablehlo.convert")
+    stored = widening.operands[0] if widening else value
+    return mlir.producer(stored, "stablehlo.dynamic_update_slice") is not None
 
 
 def _ordinary(main: Operation, constants: ConstantAnalysis) -> list[Operation]:

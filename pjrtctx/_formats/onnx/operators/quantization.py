@@ -29,8 +29,10 @@ from pjrtctx._formats.onnx.operators.windows import (
     averages,
     global_average_pool,
 )
-from pjrtctx._formats.onnx.ranges import jnp, lax
+from pjrtctx._formats.onnx.ranges import jnp, lax, sizes
 from pjrtctx._formats.onnx.values import Value, is_known
+
+LARGE_MATRIX = 2**22  # elements
 
 
 def _spread(parameter: Value, shape: Sequence[int], axis: int, block_size: int = 0) -> Value:
@@ -320,6 +322,7 @@ def matmul_n_bits(
     bits: int = 4,
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
+    context: Context,
 ) -> Value:
     refuse(weight_prepacked=weight_prepacked)
     blocks = -(-K // block_size)
@@ -339,7 +342,12 @@ def matmul_n_bits(
         (jnp.asarray(q).astype(np.float32) - zeros.astype(np.float32)) * scales.astype(np.float32)
     ).reshape(N, -1)
     whole = jnp.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, w.shape[1] - K)]) if w.shape[1] > K else a
-    y = jnp.matmul(whole.astype(np.float32), w.T).astype(a.dtype)
+    is_one_row = all(sizes.is_same(size, 1) for size in a.shape[:-1])
+    if is_one_row and N * K >= LARGE_MATRIX and not context.translator.on_cpu:
+        # XLA unpacks within a sum, but for a large product it writes the whole matrix out first.
+        y = (whole.astype(np.float32)[..., None, :] * w).sum(-1).astype(a.dtype)
+    else:
+        y = jnp.matmul(whole.astype(np.float32), w.T).astype(a.dtype)
     return y if bias is None else y + bias
 
 
