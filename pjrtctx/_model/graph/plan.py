@@ -153,7 +153,7 @@ class _Host(_Step):
         given = list(map(run.read, inputs))
         try:
             return self._function(*given)
-        except (ValueError, TypeError, LookupError, RuntimeError, OSError) as error:
+        except (ValueError, TypeError, LookupError, RuntimeError, OSError, ImportError) as error:
             raise ExecutionError(f"{self.step.name}: {error}") from error
 
     def prepare(self, inputs: list[Any], keep: bool) -> tuple[list[Loaded], Sequence[Any]]:
