@@ -96,3 +96,10 @@ def test_float16_weights_stay_in_float16(agrees, written):
     }"""
     model = agrees(written(text, **weights), {"x": H(floats(1, 32, 9, 9))}, tolerance=2e-3)
     assert held_bytes(model) == sum(each.nbytes for each in weights.values())
+
+
+def test_a_negative_bin_has_the_phase_that_vocoders_were_trained_with(cpu, written):
+    path = written("g (float[1, 8] x) => (float[] y) { y = STFT(x, n, , n) }", n=np.int64(8))
+    real, imaginary = cpu.load(path).run(np.float32([[-3, -1] * 4]))[0, 0].T
+    np.testing.assert_allclose(real, [-16, 0, 0, 0, -8], atol=1e-9)
+    assert (np.where(real < 0, imaginary, real) > 0).all()

@@ -53,8 +53,10 @@ def short_time_transform(
     count = sizes.clamped((signal.shape[1] - size) // int(step.item()) + 1, 0)
     frames = take(signal, jnp.arange(count)[:, None] * int(step.item()) + jnp.arange(size), 1)
     y = jnp.along(jnp.fft.fft, frames if window is None else frames * window, -1)
-    # ONNX Runtime leaves rounding residue where XLA gives exactly 0, and vocoders divide by it.
-    y = jnp.where(y == 0, abs(y).max(-1, keepdims=True) * 2.0**-40, y)
+    # ONNX Runtime leaves rounding residue where XLA gives exactly 0. Without it, the atan2 that
+    # exporters write divides 0 by 0, and gives a negative real number the phase -π instead of π.
+    residue = abs(y).max(-1, keepdims=True) * 2.0**-40
+    y = jnp.where((y.imag == 0) & (y.real < 0), y + 1j * residue, jnp.where(y == 0, residue, y))
     return _in_pairs(y[..., : size // 2 + 1] if onesided else y, x.dtype)
 
 
