@@ -18,10 +18,11 @@
 #define LOAD_QUARTER(address) _mm_loadu_si64(address)
 #define LOAD_MASKED(address, count) \
   _mm256_maskload_ps(address, (Whole)((Integers){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)(count)))
+#define IS_ZERO(x) _mm256_testz_si256((Whole)(x), (Whole)(x))
 #if defined(EVEX) /* a test's way to run the same code on a processor with AVX-512 */
 #define HAS_VNNI __builtin_cpu_supports("avx512vnni")
 #define VNNI(instruction, sum, a, b) __asm__(instruction " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
-#elif __GNUC__ >= 12 /* older compilers and their assemblers do not know AVX-VNNI */
+#elif __GNUC__ >= 12 && !defined(NO_VNNI) /* older compilers and their assemblers do not know AVX-VNNI */
 #define HAS_VNNI __builtin_cpu_supports("avxvnni")
 #define VNNI(instruction, sum, a, b) __asm__("%{vex%} " instruction " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #endif

@@ -17,6 +17,7 @@
 #define LOAD_HALF(address) _mm256_loadu_si256(address)
 #define LOAD_QUARTER(address) _mm_loadu_si128(address)
 #define LOAD_MASKED(address, count) _mm512_maskz_loadu_ps((1u << (count)) - 1, address)
+#define IS_ZERO(x) !_mm512_test_epi32_mask((Whole)(x), (Whole)(x))
 #define HAS_VNNI __builtin_cpu_supports("avx512vnni")
 #define VNNI(instruction, sum, a, b) __asm__(instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 typedef __m512i Whole;

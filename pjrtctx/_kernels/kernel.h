@@ -35,7 +35,7 @@ typedef struct {
   const char *name;
   int panel_width;
   const Export *exports; /* ends with an empty one */
-  bool (*has_vnni)(void); /* whether this processor multiplies quads of bytes; may be NULL */
+  bool has_quads; /* whether it multiplies bytes four at a time */
 } InstructionSet;
 
 /* A float travels among the parameters as its bits. */

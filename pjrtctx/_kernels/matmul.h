@@ -176,6 +176,28 @@ INLINE void start_quads(const MatmulCall *call, int64_t n, const uint32_t *row_s
   }
 }
 
+/* Copies rows of quads without their excess, which goes into rows of its own. Trained weights need
+   few of those. Returns how many there are, and puts each one's place along the depth in `places`. */
+static int64_t split_quads(const float *b, int64_t d0, int64_t count, float (*rows)[WIDTH],
+                           float (*excess)[WIDTH], int64_t *places) {
+  int64_t found = 0;
+#ifdef X86
+  for (int64_t d = 0; d < count; d++, b += WIDTH) {
+    Integers any = {0};
+    __builtin_prefetch((const char *)b + FETCH_AHEAD);
+    UNROLLED for (int h = 0; h < 2; h++) {
+      const Integers quads = (Integers)load(b + h * LANES), over = excess_of(quads);
+      store(rows[d] + h * LANES, (Vector)X86(sub_epi8)((Whole)quads, (Whole)over));
+      store(excess[found] + h * LANES, (Vector)over);
+      any |= over;
+    }
+    places[found] = d0 + d;
+    found += !IS_ZERO(any);
+  }
+#endif
+  return found;
+}
+
 static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
   const Matmul *p = &call->p;
   const float *starts[BLOCK_ROWS];
@@ -183,9 +205,11 @@ static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
   find_rows(call, block, starts, places);
   const int64_t rows = block->m1 - block->m0, tiles = CEILING(rows, ROWS), depth = call->depth;
   const int64_t least_rows = rows / tiles, taller_tiles = rows % tiles;
-  const bool is_quads = p->weight_type == QUADS, is_ready = is_quads || (p->layout == PANELS && p->weight_type == FLOAT32);
+  const bool is_quads = p->weight_type == QUADS;
+  const bool is_ready = is_quads ? HAS_VNNI : p->layout == PANELS && p->weight_type == FLOAT32;
   const int64_t row_bytes = p->layout == PANELS ? weight_bytes(p->weight_type, WIDTH) : 0;
-  _Alignas(64) float expanded[CHUNK][WIDTH];
+  _Alignas(64) float expanded[CHUNK][WIDTH], excess[CHUNK][WIDTH];
+  int64_t excess_places[CHUNK], excess_count = 0;
   Tile sums[BLOCK_ROWS / ROWS + 1];
   uint32_t row_sums[BLOCK_ROWS];
   for (int64_t r = 0; is_quads && p->zero_stride && r < rows; r++) row_sums[r] = sum_bytes(starts[r], depth);
@@ -194,7 +218,8 @@ static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
     for (int64_t d = 0, count; d < depth; d += count) {
       count = is_ready ? depth : MIN(CHUNK, depth - d);
       const char *b = block->b + (n / WIDTH * depth + d) * row_bytes;
-      if (!is_ready) FOR_THE_TYPE(expand, call, block->b, n, d, count, expanded);
+      if (!is_ready && is_quads) excess_count = split_quads((const float *)b, d, count, expanded, excess, excess_places);
+      else if (!is_ready) FOR_THE_TYPE(expand, call, block->b, n, d, count, expanded);
       /* The tiles share the fetching of the weights that come next. */
       Pass pass = {starts, call->tap_offsets + d / p->k, p->k, d % p->k, count,
                    is_ready ? (const float *)b : expanded[0], b + count * row_bytes,
@@ -203,8 +228,9 @@ static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
       for (int64_t t = 0; t < tiles; t++, pass.a += at.rows) {
         at.rows = least_rows + (t < taller_tiles);
         float (*tile)[WIDTH] = sums[count == depth ? 0 : t];
-        if (is_quads) start_quads(call, n, row_sums + (pass.a - starts), at.rows, tile);
+        if (is_quads && !d) start_quads(call, n, row_sums + (pass.a - starts), at.rows, tile);
         (is_quads ? sum_quads : p->weight_type == PAIRS ? sum_pairs : sum_floats)(&pass, tile, at.rows);
+        if (excess_count) sum_quads(&(Pass){pass.a, excess_places, 1, 0, excess_count, excess[0], b, 0, true}, tile, at.rows);
         if (d + count == depth) finish_rows(&call->epilogue, tile, places + (pass.a - starts), at);
         pass.ahead += pass.ahead_stride * count;
       }

@@ -4,7 +4,7 @@
 
 #ifdef _WIN32 /* where there are no kernels */
 typedef struct { const char *name, *members; void *handler; } Export;
-typedef struct { const char *name; int panel_width; const Export *exports; int (*has_vnni)(void); } InstructionSet;
+typedef struct { const char *name; int panel_width; const Export *exports; int has_quads; } InstructionSet;
 #else
 #include "kernel.h"
 #endif
@@ -37,7 +37,7 @@ static PyObject *instruction_set(PyObject *module, PyObject *unused) {
     if (!entry || PyList_Append(exports, entry) < 0) Py_CLEAR(exports);
     Py_XDECREF(entry);
   }
-  return Py_BuildValue("siNN", set->name, set->panel_width, PyBool_FromLong(set->has_vnni && set->has_vnni()), exports);
+  return Py_BuildValue("siNN", set->name, set->panel_width, PyBool_FromLong(set->has_quads), exports);
 }
 
 static PyObject *set_profiling(PyObject *module, PyObject *is_on) {

@@ -5,7 +5,12 @@ from pjrtctx._kernels import _native
 RESERVED_PREFIX = "pjrtctx_kernel_"  # of the names of the handlers
 
 # A processor that we have no kernels for has no name here, and XLA does all of its work.
-INSTRUCTION_SET, PANEL_WIDTH, HAS_VNNI, _exports = _native.instruction_set() or (None, 0, False, [])
+INSTRUCTION_SET, PANEL_WIDTH, HAS_QUADS, _exports = _native.instruction_set() or (
+    None,
+    0,
+    False,
+    [],
+)
 
 HANDLERS = {RESERVED_PREFIX + name: address for name, _, address in _exports if address}
 MEMBERS = {name: members.replace(",", " ").split() for name, members, _ in _exports}

@@ -47,13 +47,25 @@ INLINE Vector choose(Integers mask, Vector chosen, Vector other) {
 }
 
 /* at_least and at_most give `x` when either operand is NaN. multiply_pairs adds the products of
-   each lane's two 16-bit integers to its sum. The widen functions read LANES narrow numbers. */
+   each lane's two 16-bit integers to its sum. The widen functions read LANES narrow numbers.
+
+   multiply_quads does the same for four bytes, which are unsigned in `a` and signed in `b`. It saturates
+   unless each two of `b` add up to 128 at most. excess_of returns what to take from `b` so that they do. */
 #ifdef X86
+#define HAS_QUADS true
 INLINE Vector at_least(Vector x, Vector bound) { return X86(max_ps)(bound, x); }
 INLINE Vector at_most(Vector x, Vector bound) { return X86(min_ps)(bound, x); }
 INLINE Vector square_root(Vector x) { return X86(sqrt_ps)(x); }
 INLINE Integers multiply_pairs(Integers sum, Integers a, Integers b) {
   return sum + (Integers)X86(madd_epi16)((Whole)a, (Whole)b);
+}
+INLINE Integers multiply_quads(Integers sum, Integers a, Integers b) {
+  return multiply_pairs(sum, (Integers)X86(maddubs_epi16)((Whole)a, (Whole)b), (Integers)X86(set1_epi16)(1));
+}
+INLINE Integers excess_of(Integers b) {
+  const Pairs sizes = (Pairs)X86(abs_epi16)(X86(maddubs_epi16)(X86(set1_epi8)(1), (Whole)b));
+  const Whole small = X86(min_epi8)(X86(max_epi8)((Whole)b, X86(set1_epi8)(-64)), X86(set1_epi8)(64));
+  return (Integers)(sizes > 128) & (Integers)X86(sub_epi8)((Whole)b, small);
 }
 INLINE Integers widen_int8(const void *p) { return (Integers)X86(cvtepi8_epi32)(LOAD_QUARTER(p)); }
 INLINE Integers widen_uint8(const void *p) { return (Integers)X86(cvtepu8_epi32)(LOAD_QUARTER(p)); }
@@ -61,6 +73,8 @@ INLINE Words widen_uint16(const void *p) { return (Words)X86(cvtepu16_epi32)(LOA
 INLINE Vector widen_float16(const void *p) { return X86(cvtph_ps)(LOAD_HALF(p)); }
 INLINE Pairs widen_pairs(const void *p) { return (Pairs)X86(cvtepi8_epi16)(LOAD_HALF(p)); }
 #else
+#define HAS_QUADS false
+#define multiply_quads(sum, a, b) (abort(), sum)
 #define WIDEN(Wide, Element, count, p)    \
   ({                                      \
     VECTOR(Narrow, Element, count);       \

@@ -23,7 +23,7 @@ EACH_KERNEL(ENTRY_POINT)
 #define KERNEL(handler, Parameters) {#handler, Parameters##_names, enter_##handler},
 #define DECLARATION(Name) {#Name, Name##_names}
 #define QUOTED(name) #name
-#define DEFINE_SET(name) const InstructionSet name = {QUOTED(name), WIDTH, exports, has_vnni}
+#define DEFINE_SET(name) const InstructionSet name = {QUOTED(name), WIDTH, exports, HAS_QUADS}
 
 static const Export exports[] = {
     EACH_KERNEL(KERNEL)

@@ -14,15 +14,13 @@ typedef struct {
 
 /* With pairs, each number is two 16-bit integers, and with quads it is four bytes, which are unsigned
    in `a` and signed in `b`. Each sum is then a 32-bit integer. */
-enum { OF_FLOATS, OF_HALF_THE_FLOATS, OF_PAIRS, OF_PAIRS_BY_VNNI, OF_QUADS };
+enum { OF_FLOATS, OF_HALF_THE_FLOATS, OF_PAIRS, OF_PAIRS_BY_VNNI, OF_QUADS, OF_QUADS_BY_VNNI };
 
 /* VNNI is written in assembly, so that the rest need not be built a second time for it. */
 #ifndef VNNI
 #define HAS_VNNI false
 #define VNNI(instruction, sum, a, b) abort()
 #endif
-
-static bool has_vnni(void) { return HAS_VNNI; }
 
 INLINE void sum_tile(const Pass *pass, float (*tile)[WIDTH], const int rows, const int kind) {
   Vector sums[ROWS][2] = {0};
@@ -46,7 +44,8 @@ INLINE void sum_tile(const Pass *pass, float (*tile)[WIDTH], const int rows, con
           continue;
         }
         Integers word = (Integers){0} + ((const int32_t *)a[r])[i];
-        if (kind == OF_QUADS) VNNI("vpdpbusd", sums[r][h], word, columns[h]);
+        if (kind == OF_QUADS_BY_VNNI) VNNI("vpdpbusd", sums[r][h], word, columns[h]);
+        else if (kind == OF_QUADS) sums[r][h] = (Vector)multiply_quads((Integers)sums[r][h], word, (Integers)columns[h]);
         else if (kind == OF_PAIRS_BY_VNNI) VNNI("vpdpwssd", sums[r][h], word, columns[h]);
         else sums[r][h] = (Vector)multiply_pairs((Integers)sums[r][h], word, (Integers)columns[h]);
       }
@@ -71,7 +70,8 @@ static void sum_pairs(const Pass *pass, float (*tile)[WIDTH], int64_t rows) {
 }
 
 static void sum_quads(const Pass *pass, float (*tile)[WIDTH], int64_t rows) {
-  if (HAS_VNNI) FOR_ANY_ROWS(OF_QUADS)
+  if (HAS_VNNI) FOR_ANY_ROWS(OF_QUADS_BY_VNNI)
+  else if (HAS_QUADS) FOR_ANY_ROWS(OF_QUADS)
 }
 
 #undef CASE

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import REPOSITORY, WHOLE, build_library, linux_only, python
 
-from pjrtctx._kernels import _native, native
+from pjrtctx._kernels import _native
 
 HERE = Path(__file__).parent
 SHARED = "parallel.c", "profile.c"
@@ -64,11 +64,11 @@ def test_avx2_even_where_there_is_avx512(kernels):
 
 @linux_only
 @pytest.mark.emulated
-@pytest.mark.skipif(not native.HAS_VNNI, reason="it runs the real instructions")
-def test_vnni_at_the_width_of_avx2(kernels):
-    encoding = ["-DEVEX"] * (native.INSTRUCTION_SET == "avx512")
-    flags = "-O1", "-Davx2=emulated", *encoding, kernels / "avx2.c"
-    run_tests(kernels, "unused", 8, *flags, only="integer", WHOLE="1")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs the real instructions")
+@pytest.mark.parametrize("variant", ["EVEX", "NO_VNNI"])
+def test_integers_with_and_without_vnni(kernels, variant):
+    flags = "-O1", "-Davx2=emulated", f"-D{variant}", kernels / "avx2.c"
+    run_tests(kernels, "unused", 8, *flags, only="integer and not test_instruction_sets", WHOLE="1")
 
 
 @linux_only

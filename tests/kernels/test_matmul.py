@@ -9,7 +9,7 @@ import pytest
 from jax import lax, nn
 from support import floats, held_bytes
 
-from pjrtctx._kernels.native import HAS_VNNI
+from pjrtctx._kernels.native import HAS_QUADS
 
 SIZES = [(1, 333, 1001), (3, 700, 250), (13, 67, 130), (301, 100, 161)]
 
@@ -75,7 +75,7 @@ def test_weights_that_are_quantised_in_groups(load, dtype, m):
 
 
 @pytest.mark.parametrize(("left", "right"), [("uint8", "int8"), ("int8", "uint8")])
-@pytest.mark.parametrize(("m", "k", "n"), SIZES[::2])
+@pytest.mark.parametrize(("m", "k", "n"), [*SIZES[::2], (20, 3301, 40)])
 def test_integers_do_not_saturate(load, left, right, m, k, n):
     weights = {"w": integers(right, k, n), "z": integers(right, n)}
     x = integers(left, m, k), integers(left)
@@ -102,8 +102,23 @@ def test_integers_with_any_zero_points_on_the_left_alone(load, left, right, zero
 
     model, text = load(layer, weights, x)
     assert "pjrtctx_kernel_matmul" in text
-    assert ("tensor<13x68xui8>" in text) == (HAS_VNNI and not zero_shape)
+    assert ("tensor<13x68xui8>" in text) == (HAS_QUADS and not zero_shape)
     np.testing.assert_array_equal(model.run(x), layer(weights, x), strict=True)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_integers_at_the_edge_of_saturation(cpu, load, in_place):
+    edges = np.int8([-128, -127, -65, -64, -63, -1, 0, 1, 2, 63, 64, 65, 127])
+    w = np.zeros((1700, len(edges) ** 2), np.int8)  # most rows of which need no second pass
+    w[2:4] = w[1600:1602] = np.reshape(np.meshgrid(edges, edges), (2, -1))
+    x = np.tile(np.uint8([[255, 255], [255, 0], [0, 255]]), 850)
+
+    def layer(ws, x):
+        return x.astype(np.int32) @ ws["w"].astype(np.int32)
+
+    model, text = load(layer, {"w": w}, x, in_place and cpu.put({"w": w}))
+    assert "pjrtctx_kernel_matmul" in text
+    np.testing.assert_array_equal(model.run(x), layer({"w": w}, x), strict=True)
 
 
 EPILOGUES = {

@@ -8,7 +8,7 @@ from pjrtctx._compiler.kernels import call, live, packing
 from pjrtctx._compiler.kernels.expressions import Fields
 from pjrtctx._compiler.kernels.live import Span
 from pjrtctx._compiler.kernels.packing import FLOATS, Weight
-from pjrtctx._kernels.native import HAS_VNNI
+from pjrtctx._kernels.native import HAS_QUADS
 
 LEAST_WORK = 4096  # multiplications; XLA fuses smaller matmuls with their neighbours
 LEAST_COLUMNS = 8  # with fewer, most of a tile is wasted
@@ -29,7 +29,7 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
         left, spans = left._replace(value=value), live.spans(value, left.free, sizes) * (items == 1)
         if is_integer(op, value, weight):
             a = arrays.reshape(left.arranged(*left[1:]), [items * m, k])
-            if HAS_VNNI and items == 1 and (zero := _unsigned_zero(value)):
+            if HAS_QUADS and items == 1 and (zero := _unsigned_zero(value)):
                 a, k_in_words = _in_quads(a, zero), (k + 3) // 4
                 fields, operands = packing.in_quads(weight)
                 operands.append(zero)

@@ -34,7 +34,6 @@ class Weight(NamedTuple):
     stack: Side | None = None  # if it is one layer of an array, such as `scan` takes
     layer: Value | None = None
     is_packable: bool = False  # whether a packed copy could take its place
-    is_constant: bool = False
 
 
 def find(side: Side, constants: ConstantAnalysis) -> Weight:
@@ -51,7 +50,7 @@ def find(side: Side, constants: ConstantAnalysis) -> Weight:
             stack=stack._replace(batch=[0, *stack.batch]), layer=found["layer"]
         )
     is_packable = constants.can_replace(used, shrinks_by) and matmuls.is_only_multiplied(used)
-    return weight._replace(is_packable=is_packable, is_constant=used in constants)
+    return weight._replace(is_packable=is_packable)
 
 
 def _dequantized(side: Side) -> Weight | None:
@@ -143,13 +142,15 @@ def packed(weight: Weight) -> tuple[Fields, list[Value]]:
 
 
 def is_for_pairs(weight: Weight) -> bool:
-    """Returns whether the weight can be the right side of an integer matmul."""
+    """Returns whether the weight can be the right side of an integer matmul.
+
+    It is then packed even if that takes a second copy, because XLA is a hundred times slower.
+    """
     return (
         arrays.has_type(weight.side.value, "i8", "ui8")
         and weight.scale is None
         and (weight.zero is None or is_byte(weight.zero))
         and not (weight.zero and weight.side.batch and arrays.varying_axes(weight.zero))
-        and (weight.is_packable or not weight.is_constant)
         and not _group_axes(weight)
     )
 
@@ -180,7 +181,7 @@ def in_pairs(weight: Weight, run: int) -> tuple[Fields, list[Value]]:
 
 
 def in_quads(weight: Weight) -> tuple[Fields, list[Value]]:
-    """Packs one 8-bit matrix for VNNI, with each column's sum less its zero points."""
+    """Packs one 8-bit matrix in quads, with each column's sum less its zero points."""
     matrices, zeros = _signed(weight)
     depth, zeros = matrices.type.shape[1], arrays.cast(zeros, "i32")
     fields, operands = _in_words(weight, matrices, depth, 4)
