@@ -59,8 +59,8 @@ def test_narrow_weights_stay_narrow(cpu, load, m, k, n, dtype, in_place):
 
 
 @pytest.mark.parametrize("dtype", ["int4", "uint4", "int8"])
-@pytest.mark.parametrize("m", [1, 11])
-def test_weights_that_are_quantised_in_groups(load, dtype, m):
+@pytest.mark.parametrize(("m", "in_place"), [(1, False), (11, False), (1, True)])
+def test_weights_that_are_quantised_in_groups(cpu, load, dtype, m, in_place):
     weights = {"q": integers(dtype, 70, 5, 32), "z": integers(dtype, 70, 5, 1, low=0, high=7)}
     weights["s"], x = floats(70, 5, 1) / 9, floats(m, 160)
 
@@ -68,8 +68,9 @@ def test_weights_that_are_quantised_in_groups(load, dtype, m):
         w = (ws["q"].astype(x.dtype) - ws["z"].astype(x.dtype)) * ws["s"]
         return x @ w.reshape(70, 160).T
 
-    model, text = load(layer, weights, x)
+    model, text = load(layer, weights, x, in_place and cpu.put(weights))
     assert "pjrtctx_kernel_matmul" in text
+    assert "70x160xf32" not in text
     assert held_bytes(model) < 2 * weights["q"].size
     np.testing.assert_allclose(model.run(x), layer(weights, x.astype(np.float64)), atol=2e-3)
 

@@ -92,11 +92,11 @@ def in_pairs(a: Value) -> Value:
 
 
 def right_side(weight: Weight, as_written: Side) -> tuple[Fields, list[Value]]:
-    """Packs a weight if that costs no memory. Anything else is read where it lies."""
+    """Packs a weight if that costs no memory, or spares each run dequantising all of it."""
     is_plain = packing.is_plain(weight)
     if is_plain and not packing.pads_little(weight.side):
         return packing.in_place(weight)
-    if weight.is_packable and (is_plain or not weight.side.batch):
+    if weight.is_packable if is_plain else weight.is_constant and not weight.side.batch:
         return packing.packed(weight)
     return packing.in_place(weight if is_plain else Weight(as_written))
 

@@ -34,6 +34,7 @@ class Weight(NamedTuple):
     stack: Side | None = None  # if it is one layer of an array, such as `scan` takes
     layer: Value | None = None
     is_packable: bool = False  # whether a packed copy could take its place
+    is_constant: bool = False
 
 
 def find(side: Side, constants: ConstantAnalysis) -> Weight:
@@ -50,7 +51,7 @@ def find(side: Side, constants: ConstantAnalysis) -> Weight:
             stack=stack._replace(batch=[0, *stack.batch]), layer=found["layer"]
         )
     is_packable = constants.can_replace(used, shrinks_by) and matmuls.is_only_multiplied(used)
-    return weight._replace(is_packable=is_packable)
+    return weight._replace(is_packable=is_packable, is_constant=used in constants)
 
 
 def _dequantized(side: Side) -> Weight | None:
