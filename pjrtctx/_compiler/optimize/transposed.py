@@ -12,6 +12,7 @@ from pjrtctx._compiler.ir.arrays import integers, listed
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
 from pjrtctx._compiler.optimize import channels_last
+from pjrtctx._compiler.optimize.planar import group_count, repeated
 
 
 def apply(main: Operation, constants: ConstantAnalysis) -> None:
@@ -24,22 +25,29 @@ def apply(main: Operation, constants: ConstantAnalysis) -> None:
 def _is_suitable(op: Operation) -> bool:
     image, kernel = (each.type.shape for each in op.operands)
     factors, padding = listed(op, "lhs_dilation"), listed(op, "padding", [0, 0] * (len(image) - 2))
-    groups = (op.attributes[f"{kind}_group_count"].value for kind in ("feature", "batch"))
+    batches, sizes = op.attributes["batch_group_count"].value, _rounded(kernel, factors)
     return (
         max(factors, default=1) > 1
-        and max(*groups, *listed(op, "window_strides"), *listed(op, "rhs_dilation")) == 1
+        and max(batches, *listed(op, "window_strides"), *listed(op, "rhs_dilation")) == 1
         and op.attributes["dimension_numbers"] == channels_last.dimension_numbers(len(image))
         and not any(listed(op, "window_reversal"))
         and 0 not in (*image, *kernel, *op.result.type.shape)
-        and all(taps % factor == 0 for taps, factor in zip(kernel, factors, strict=False))
-        and all(0 <= each < kernel[at // 2] for at, each in enumerate(padding))
+        and all(
+            0 <= each < (sizes if at % 2 else kernel)[at // 2] for at, each in enumerate(padding)
+        )
     )
+
+
+def _rounded(kernel: list[int], factors: list[int]) -> list[int]:
+    return [size + -size % factor for size, factor in zip(kernel, factors, strict=False)]
 
 
 def _by_sub_pixels(op: Operation) -> Value:
     (image, kernel), factors = op.operands, listed(op, "lhs_dilation")
     *sizes, inputs, outputs = kernel.type.shape
-    rank, taps = len(factors), [size // factor for size, factor in zip(sizes, factors, strict=True)]
+    rank, taps = len(factors), [-(-size // n) for size, n in zip(sizes, factors, strict=True)]
+    extra, none = [-size % n for size, n in zip(sizes, factors, strict=True)], [0] * (rank + 2)
+    kernel = arrays.pad(kernel, arrays.filled(0, kernel, []), [*extra, 0, 0], none, none)
     # Sub-pixel p of a pixel reads every tap whose index is factor - 1 - p, modulo the factor.
     split = arrays.reshape(
         kernel, [*(n for pair in zip(taps, factors, strict=True) for n in pair), inputs, outputs]
@@ -57,6 +65,9 @@ def _by_sub_pixels(op: Operation) -> Value:
         "lhs_dilation": integers([1] * rank),
         "padding": ir.DenseElementsAttr.get(np.array([[n - 1] * 2 for n in taps], np.int64)),
     }
+    if (groups := op.attributes["feature_group_count"].value) > 1:
+        image = repeated(image, math.prod(factors), in_runs=False)
+        attributes["feature_group_count"] = group_count(groups * math.prod(factors))
     type = arrays.shaped(op.result, [batch, *pixels, merged.type.shape[-1]])
     y = mlir.create("stablehlo.convolution", [image, merged], [type], **attributes).result
     y = arrays.reshape(y, [batch, *pixels, *factors, outputs])

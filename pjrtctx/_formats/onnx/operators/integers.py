@@ -6,6 +6,7 @@ and no exact convolution of whole numbers at all.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -16,6 +17,9 @@ from pjrtctx._formats.onnx.operators.table import MICROSOFT, Context, operator
 from pjrtctx._formats.onnx.operators.windows import Window, convolution
 from pjrtctx._formats.onnx.ranges import jnp
 from pjrtctx._formats.onnx.values import Value, is_known
+
+EXACT_TERMS = 256  # products of bytes whose sum float32 holds exactly
+FEW_CHANNELS = 16  # below which a convolution is faster in float32
 
 
 def _zero_point(zero: Value, rank: int, axis: int) -> Value:
@@ -74,8 +78,17 @@ def integer_convolution(
     x_zero, w_zero = _zero_point(x_zero, x.ndim, 1), _zero_point(w_zero, w.ndim, 0)
     if not context.translator.on_cpu:
         return _by_patches(x, w, x_zero, w_zero, **geometry)
+    if (group := geometry.get("group", 1)) > 1 and math.prod(w.shape[1:]) > EXACT_TERMS:
+        # Our integer kernel has no groups, and XLA is fifty times slower.
+        has_zeros = w_zero is not None and w_zero.ndim
+        zeros = jnp.split(w_zero, group) if has_zeros else [w_zero] * group
+        parts = zip(jnp.split(x, group, 1), jnp.split(w, group), zeros, strict=True)
+        single = partial(convolution, **geometry | {"group": 1})
+        return jnp.concatenate(
+            [single(_centred(a, x_zero), _centred(b, z)) for a, b, z in parts], 1
+        )
     x, w = _centred(x, x_zero), _centred(w, w_zero)
-    if math.prod(w.shape[1:]) <= 256:  # float32 holds such sums exactly
+    if math.prod(w.shape[1:]) <= EXACT_TERMS and (group > 1 or w.shape[1] < FEW_CHANNELS):
         with jax.default_matmul_precision("highest"):
             sums = convolution(x.astype(np.float32), w.astype(np.float32), **geometry)
         return sums.astype(np.int32)
