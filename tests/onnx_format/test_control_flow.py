@@ -139,3 +139,16 @@ def test_a_loop_on_the_host_lets_go_of_earlier_states(cpu, written, monkeypatch)
     y = cpu.load(written(text, yes=True)).run(np.array(50), row, row)
     np.testing.assert_array_equal(y, row.repeat(51, 1))
     assert held == [1]
+
+
+def test_suppression_among_none_few_and_many_candidates(agrees, written):
+    text = """g (float[2, n, 4] boxes, float[2, 4, n] scores) => (int64[k, 3] y) {
+        y = NonMaxSuppression(boxes, scores, most, half, half)
+    }"""
+    random, feeds = np.random.default_rng(0), []
+    for size in (1100, 1300):
+        corners, scores = random.random((2, size, 2), "f") * 40, np.zeros((2, 4, size), "f")
+        for kind, count in enumerate((0, 9, 256, 257)):
+            scores[:, kind, random.permutation(size)[:count]] = random.integers(1, 50, (2, count))
+        feeds.append({"boxes": np.concatenate([corners, corners + 9], -1), "scores": scores})
+    agrees(written(text, most=np.int64([70]), half=np.float32([0.5])), *feeds)

@@ -103,3 +103,10 @@ def test_a_negative_bin_has_the_phase_that_vocoders_were_trained_with(cpu, writt
     real, imaginary = cpu.load(path).run(np.float32([[-3, -1] * 4]))[0, 0].T
     np.testing.assert_allclose(real, [-16, 0, 0, 0, -8], atol=1e-9)
     assert (np.where(real < 0, imaginary, real) > 0).all()
+
+
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool"])
+def test_a_large_pool(agrees, written, kind):
+    node = f"{kind}<kernel_shape = [9, 7], strides = [1, 2], pads = [4, 3, 2, 1], ceil_mode = 1>"
+    path = written(f"g (float[1, 2, h, w] x) => (float[] y) {{ y = {node}(x) }}")
+    agrees(path, *({"x": floats(1, 2, *sizes)} for sizes in ((12, 9), (7, 20), (6, 17))))

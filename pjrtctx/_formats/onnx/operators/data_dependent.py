@@ -14,6 +14,8 @@ from pjrtctx._formats.onnx.ranges import jnp, lax, sizes
 from pjrtctx._formats.onnx.ranges.arrays import filled, fitted, padded, ranged
 from pjrtctx._formats.onnx.values import Known, Value, is_known
 
+SHORTLIST = 256  # candidates of one class, which are then compared only with each other
+
 
 def _true_first(mask: Value, context: Context) -> Value:
     """Returns the places of the true elements of a mask, among its own and its padding's."""
@@ -95,23 +97,38 @@ def non_max_suppression(
 
     def select(row: Value, state: tuple[Value, Value]) -> tuple[Value, Value]:
         """Appends the boxes of one image and class. The work goes with the number that it keeps."""
-        image, kind = row // classes, row % classes
-        low, high, area = lows[image], highs[image], areas[image]
+        image, kind, end = row // classes, row % classes, state[1] + limit
+        own = scores[image, kind]
 
-        def keep_best(state: tuple[Value, ...]) -> tuple[Value, ...]:
-            selected, count, left = state
-            best = left.argmax()
-            sides = jnp.minimum(high, high[:, best, None]) - jnp.maximum(low, low[:, best, None])
-            shared = jnp.maximum(sides[0], 0) * jnp.maximum(sides[1], 0)
-            is_gone = (shared / (area + area[best] - shared) > overlap) | (jnp.arange(size) == best)
-            selected = selected.at[count].set(jnp.stack([image, kind, best]))
-            return selected, count + 1, jnp.where(is_gone, -np.inf, left)
+        def among(places: Value, left: Value, state: tuple[Value, Value]) -> tuple[Value, Value]:
+            low, high, area = (each[image][..., places] for each in (lows, highs, areas))
 
-        def has_more(now: tuple[Value, ...]) -> Value:
-            return (now[1] < state[1] + limit) & (now[2].max() > -np.inf)
+            def keep_best(state: tuple[Value, ...]) -> tuple[Value, ...]:
+                selected, count, left = state
+                best = left.argmax()
+                sides = jnp.minimum(high, high[:, best, None]) - jnp.maximum(
+                    low, low[:, best, None]
+                )
+                shared = jnp.maximum(sides[0], 0) * jnp.maximum(sides[1], 0)
+                is_gone = shared / (area + area[best] - shared) > overlap
+                is_gone |= jnp.arange(len(left)) == best
+                box = best if isinstance(places, slice) else places[best]
+                selected = selected.at[count].set(jnp.stack([image, kind, box]))
+                return selected, count + 1, jnp.where(is_gone, -np.inf, left)
 
-        selected, count, _ = lax.while_loop(has_more, keep_best, (*state, scores[image, kind]))
-        return selected, count
+            def has_more(now: tuple[Value, ...]) -> Value:
+                return (now[1] < end) & (now[2].max() > -np.inf)
+
+            selected, count, _ = lax.while_loop(has_more, keep_best, (*state, left))
+            return selected, count
+
+        if size > 4 * SHORTLIST:  # most boxes are usually below the threshold
+            found = (own > -np.inf).sum()
+            is_short, none = (found > 0) & (found <= SHORTLIST), jnp.zeros(SHORTLIST, np.int32)
+            places = lax.cond(is_short, lambda: lax.top_k(own, SHORTLIST, -np.inf), lambda: none)
+            state = among(places, jnp.where(is_short, own[places], -np.inf), state)
+            own = jnp.where(is_short, -np.inf, own)
+        return among(slice(None), own, state)
 
     start = jnp.zeros((images * classes * limit, 3), np.int64), np.int64(0)
     selected, count = lax.fori_loop(np.int64(0), np.int64(images * classes), select, start)

@@ -21,6 +21,8 @@ from pjrtctx._formats.onnx.ranges import jnp, lax, sizes
 from pjrtctx._formats.onnx.ranges.sizes import Dim
 from pjrtctx._formats.onnx.values import Known, Value, integers, is_known
 
+LARGE_POOL = 25  # readings of each pixel, from which a pool goes along one axis at a time
+
 
 class Window:
     """The attributes that convolutions and pools share, with their defaults filled in."""
@@ -68,7 +70,16 @@ class Window:
 
     def pool(self, x: Value, start: Any, combine: Callable[..., Value]) -> Value:
         padding = [(a, b + more) for (a, b), more in zip(self.padding, self.overhang, strict=True)]
-        return lax.pool(x, start, combine, self.kernel, self.strides, padding, self.dilations)
+        geometry = self.kernel, self.strides, padding, self.dilations
+        if math.prod(self.kernel) < LARGE_POOL * math.prod(self.strides):
+            return lax.pool(x, start, combine, *geometry)
+        for axis in range(len(padding)):
+            alone = (
+                [n if at == axis else idle for at, n in enumerate(each)]
+                for each, idle in zip(geometry, (1, 1, (0, 0), 1), strict=True)
+            )
+            x = lax.pool(x, start, combine, *alone)
+        return x
 
     def positions(self, axis: int) -> Any:
         """Returns the place in the image of each window's taps, as [windows, taps]."""
