@@ -113,11 +113,11 @@ def piper(ort, path):
 
 
 def kokoro(ort, path):
-    """The same, with a made-up voice. Its phases are arbitrary, so the loudness is compared."""
+    """The same, with a made-up voice. Its samples are then chaotic, so lengths are compared."""
     model = session(ort, path)
     voice = {"style": np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype("f")}
     feeds = ({"input_ids": x, "speed": np.float32([1]), **voice} for x in sentences())
-    return [model.run(None, feed)[0].std() for feed in feeds]
+    return [model.run(None, feed)[0].size for feed in feeds]
 
 
 def detector(ort, path):
