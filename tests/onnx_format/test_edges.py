@@ -15,6 +15,7 @@ LOOP_BODY = """<body = b (int64 i, bool go, float s) => (bool more, float next) 
 
 # The opset, the nodes, the input `x` and the initializers.
 ANSWERED = [
+    *((opset, "y = QuantizeLinear(x, s)", H([0.25, 1.25]), {"s": H(0.1)}) for opset in (21, 23)),
     (13, "s = Mul(x, x)  y = Cast<to = 1>(s)", BIG, {}),
     (13, "s = Mul(x, x)  t = Transpose(s)  y = Sqrt(t)", BIG, {}),
     (13, "s = Mul(x, x)  t = Cast<to = 10>(s)  y = Sqrt(t)", BIG, {}),
@@ -110,3 +111,11 @@ def test_a_large_pool(agrees, written, kind):
     node = f"{kind}<kernel_shape = [9, 7], strides = [1, 2], pads = [4, 3, 2, 1], ceil_mode = 1>"
     path = written(f"g (float[1, 2, h, w] x) => (float[] y) {{ y = {node}(x) }}")
     agrees(path, *({"x": floats(1, 2, *sizes)} for sizes in ((12, 9), (7, 20), (6, 17))))
+
+
+def test_concat_counts_empty_inputs_when_a_varying_one_is_empty_too(agrees, written):
+    text = """g (float[2, n] x, float[3, m] z) => (float[] y) {
+        cut = Slice(x, two, end, one)  y = Concat<axis = 0>(cut, z)
+    }"""
+    path = written(text, two=I64([2]), end=I64([99]), one=I64([1]))
+    agrees(path, *({"x": floats(2, n), "z": floats(3, n - 2)} for n in (5, 7, 2)))

@@ -48,7 +48,7 @@ def held(value: Value) -> Value:
 
 
 def operands(
-    operator: Operator | None, kind: str, inputs: Sequence[Value], on_cpu: bool
+    operator: Operator | None, kind: str, inputs: Sequence[Value], opset: int, on_cpu: bool
 ) -> list[Value]:
     """Returns a node's inputs in the types that its operator computes with."""
     if kind in ("Shape", "Size", "Cast"):
@@ -56,6 +56,8 @@ def operands(
     is_open_clip = kind == "Clip" and sum(each is not None for each in inputs) < 3
     if is_open_clip and not isinstance(inputs[0], Widened):  # its type gives the missing bound
         return list(map(narrowed, inputs))
+    if kind == "QuantizeLinear" and opset >= 23:  # which divides in its scale's type
+        return [held(inputs[0]), *map(narrowed, inputs[1:])]
     if kind == "GroupQueryAttention":  # whose caches are updated in place
         return [narrowed(x) if at in (3, 4) else widened(x) for at, x in enumerate(inputs)]
     if kind in ("Append", "BitCast") or (operator and operator.is_structural):

@@ -128,7 +128,7 @@ class Translator:
         ):
             return self._apply(node, inputs, scope, name)
         operator = operators.TABLE.get((domain, kind))
-        given = precision.operands(operator, kind, inputs, self.on_cpu)
+        given = precision.operands(operator, kind, inputs, scope.opsets.get(domain, 0), self.on_cpu)
         results = self._apply(node, given, scope, name)
         named = {each.name: each.i for each in node.attribute}
         stated = named.get("to") or named.get("output_dtype")

@@ -133,9 +133,18 @@ def tile(x: Value, repeats: Known, *, xp: Any) -> Value:
 
 @movement("Concat")
 def concatenate(*inputs: Value, axis: int, xp: Any) -> Value:
-    return xp.concatenate(
-        [each for each in inputs if not sizes.is_same(each.size, 0)] or inputs, axis
-    )
+    """As in ONNX Runtime, an empty input is skipped if it does not fit the others."""
+    full = next((each for each in inputs if not sizes.is_same(each.size, 0)), None)
+
+    def counts(x: Value) -> bool:
+        if full is None or not sizes.is_same(x.size, 0):
+            return True
+        # A size that varies may turn out to be 0, and then `full` is empty too.
+        others = (at for at in range(x.ndim) if at != axis % x.ndim)
+        is_long = x.ndim == full.ndim and not sizes.is_same(x.shape[axis], 0)
+        return is_long and all(x.shape[at] == full.shape[at] for at in others)
+
+    return xp.concatenate(list(filter(counts, inputs)), axis)
 
 
 @movement("Append", OWN)
