@@ -15,6 +15,8 @@ LOOP_BODY = """<body = b (int64 i, bool go, float s) => (bool more, float next) 
 
 # The opset, the nodes, the input `x` and the initializers.
 ANSWERED = [
+    (10, "y = ArgMax<axis = 0, keepdims = 0>(x)", floats(0, 0, 3), {}),
+    (13, "y, i = MaxPool<kernel_shape = [3, 3]>(x)", floats(1, 2, 7, 2), {}),
     *((opset, "y = QuantizeLinear(x, s)", H([0.25, 1.25]), {"s": H(0.1)}) for opset in (21, 23)),
     (13, "s = Mul(x, x)  y = Cast<to = 1>(s)", BIG, {}),
     (13, "s = Mul(x, x)  t = Transpose(s)  y = Sqrt(t)", BIG, {}),

@@ -6,6 +6,6 @@ from fuzz_onnx.generator import graph
 
 
 @pytest.mark.sampled(10)
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", [*range(300), 12203])
 def test_a_random_graph_agrees_with_onnx_runtime(accelerator_or_cpu, tmp_path, seed):
     assert difference(accelerator_or_cpu, tmp_path, case(*graph(seed))) is None

@@ -27,11 +27,14 @@ def _mean(xp: Any, x: Value, **how: Any) -> Value:
 
 
 def log_sum_exp(x: Value, axis: Any, keepdims: bool) -> Value:
-    """The largest term is left out of the sum, so that it cannot round the others away."""
+    """Terms near 1 are summed apart, so that they cannot round the others away."""
     x = jnp.asarray(_real(x))
     top = jnp.max(x, axis, keepdims=True, initial=-np.inf)
-    rest = jnp.where(x == top, 0, jnp.exp(x - top)).sum(axis, keepdims=True)
-    total = top + jnp.log1p(rest + ((x == top).sum(axis, dtype=x.dtype, keepdims=True) - 1))
+    terms = jnp.exp(jnp.where(x == top, 0, x - top))
+    # XLA may round `x` in another way for each sum, so the split must not hang on an equality.
+    small = jnp.minimum(terms, 1 - terms)
+    rest, large = (each.sum(axis, keepdims=True) for each in (small, terms - small))
+    total = top + jnp.log1p(rest + (large - 1))
     return total if keepdims else total.squeeze(axis)
 
 
@@ -72,6 +75,9 @@ def _position_of(function: str) -> Callable[..., Value]:
     def apply(
         x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, xp: Any
     ) -> Value:
+        others = [size for at, size in enumerate(x.shape) if at != axis % x.ndim]
+        if sizes.is_same(x.shape[axis], 0) and any(sizes.is_same(size, 0) for size in others):
+            return x.sum(axis, keepdims=bool(keepdims)).astype(np.int64)  # which is empty too
         find = partial(getattr(xp, function), axis=axis, keepdims=bool(keepdims))
         found = x.shape[axis] - 1 - find(xp.flip(x, axis)) if select_last_index else find(x)
         return found.astype(np.int64)

@@ -96,7 +96,7 @@ class Window:
             others = tuple(n for n in range(2 * rank) if n % rank != axis)
             places = np.expand_dims(self.positions(axis), others)
             flat, is_inside = flat * size + places, is_inside & (places >= 0) & (places < size)
-        shape = *np.shape(flat)[:rank], -1
+        shape = *np.shape(flat)[:rank], math.prod(self.kernel)
         return np.where(is_inside, flat, 0).reshape(shape), is_inside.reshape(shape)
 
 
@@ -176,7 +176,9 @@ def max_pool(
         return (y,)
     places, is_inside = window.flat_positions()
     taps = jnp.reshape(x, (*x.shape[:2], -1))[..., places]
-    best = ((taps == y[..., None]) & is_inside).argmax(-1, keepdims=True)
+    # XLA may round `x` in another way for `y`, so the taps are not compared with that.
+    best = jnp.where(is_inside, taps, jnp.lowest(x.dtype)).argmax(-1, keepdims=True)
+    best = jnp.maximum(best, is_inside.argmax(-1, keepdims=True))  # if all taps are the lowest
     if storage_order:
         places = np.ravel_multi_index(np.unravel_index(places, x.shape[2:]), x.shape[2:], order="F")
     found = jnp.take_along_axis(places[None, None], best, -1)[..., 0]
