@@ -147,8 +147,8 @@ def _zipped(x: Any, *, classlabels_strings: Any = None, classlabels_int64s: Any 
 _OWN: dict[str, Callable[..., Any]] = {
     "ArrayFeatureExtractor": lambda x, indices: np.atleast_2d(x)[..., indices.ravel()],
     "ConcatFromSequence": lambda sequence, *, axis, new_axis=0: (
-        np.stack if new_axis else np.concatenate
-    )(sequence, axis),
+        np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
+    ),
     "Constant": lambda *, value: value,
     "Gather": lambda x, indices, *, axis=0: np.asarray(np.take(x, indices, axis), x.dtype),
     "Identity": lambda value: value,

@@ -6,7 +6,6 @@ and no exact convolution of whole numbers at all.
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -83,9 +82,9 @@ def integer_convolution(
         has_zeros = w_zero is not None and w_zero.ndim
         zeros = jnp.split(w_zero, group) if has_zeros else [w_zero] * group
         parts = zip(jnp.split(x, group, 1), jnp.split(w, group), zeros, strict=True)
-        single = partial(convolution, **geometry | {"group": 1})
+        geometry["group"] = 1
         return jnp.concatenate(
-            [single(_centred(a, x_zero), _centred(b, z)) for a, b, z in parts], 1
+            [convolution(_centred(a, x_zero), _centred(b, z), **geometry) for a, b, z in parts], 1
         )
     x, w = _centred(x, x_zero), _centred(w, w_zero)
     if math.prod(w.shape[1:]) <= EXACT_TERMS and (group > 1 or w.shape[1] < FEW_CHANNELS):

@@ -70,11 +70,11 @@ class Window:
 
     def pool(self, x: Value, start: Any, combine: Callable[..., Value]) -> Value:
         padding = [(a, b + more) for (a, b), more in zip(self.padding, self.overhang, strict=True)]
-        geometry = self.kernel, self.strides, padding, self.dilations
+        geometry: tuple[Any, Any, Any, Any] = self.kernel, self.strides, padding, self.dilations
         if math.prod(self.kernel) < LARGE_POOL * math.prod(self.strides):
             return lax.pool(x, start, combine, *geometry)
         for axis in range(len(padding)):
-            alone = (
+            alone: Any = (
                 [n if at == axis else idle for at, n in enumerate(each)]
                 for each, idle in zip(geometry, (1, 1, (0, 0), 1), strict=True)
             )
