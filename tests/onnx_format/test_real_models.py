@@ -87,15 +87,18 @@ def test_piper_without_noise(agrees):
 
 @download
 @whole_only
-@pytest.mark.parametrize("name", ["model", "model_quantized"])
-def test_kokoro_has_the_spectrogram_that_it_has_in_onnx_runtime(accelerator_or_cpu, name):
+@pytest.mark.parametrize(("name", "least"), [("model", 0.95), ("model_quantized", 0.8)])
+def test_kokoro_has_the_spectrogram_that_it_has_in_onnx_runtime(accelerator_or_cpu, name, least):
+    """Both meet the float file. The quantised one is chaotic: in ONNX Runtime, a change of 0.1% in
+    the voice leaves a correlation of 0.88 with itself.
+    """
     random, model = np.random.default_rng(0), accelerator_or_cpu.load(zoo.kokoro(name))
     voice = {"style": random.normal(0, 0.1, (1, 256)).astype("f"), "speed": np.float32([1])}
-    session = onnxruntime.InferenceSession(zoo.kokoro(name))
+    session = onnxruntime.InferenceSession(zoo.kokoro())
     for length in (20, 27):
         feed = {"input_ids": random.integers(14, 60, (1, length)), **voice}
         ours, theirs = (
             abs(np.fft.rfft(audio.reshape(-1, 600))).mean(0)
             for audio in (model.run(**feed), session.run(None, feed)[0])
         )
-        assert np.corrcoef(ours, theirs)[0, 1] > 0.95
+        assert np.corrcoef(ours, theirs)[0, 1] > least
