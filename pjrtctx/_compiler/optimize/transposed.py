@@ -28,7 +28,7 @@ def _is_suitable(op: Operation) -> bool:
     batches, sizes = op.attributes["batch_group_count"].value, _rounded(kernel, factors)
     return (
         max(factors, default=1) > 1
-        and max(batches, *listed(op, "window_strides"), *listed(op, "rhs_dilation")) == 1
+        and max([batches, *listed(op, "window_strides"), *listed(op, "rhs_dilation")]) == 1
         and op.attributes["dimension_numbers"] == channels_last.dimension_numbers(len(image))
         and not any(listed(op, "window_reversal"))
         and 0 not in (*image, *kernel, *op.result.type.shape)
