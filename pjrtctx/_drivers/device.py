@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Protocol
+from typing import Any, Protocol
 
 from pjrtctx._types.dtypes import DType
 
@@ -43,15 +43,16 @@ class DeviceInfo:
         return DeviceInfo(**{each.name: getattr(self, each.name) for each in fields(DeviceInfo)})
 
 
-class _Statistics(Protocol):
+class _Client(Protocol):
     def memory_stats(self, device_id: int) -> dict[str, int]: ...
+    def copy_in(self, producer: Any, device: "Device") -> Any: ...
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Device(DeviceInfo):
     """A device of an open platform. It has the attributes of `DeviceInfo`."""
 
-    _client: _Statistics = field(repr=False)
+    _client: _Client = field(repr=False)
     _id: int = field(repr=False)  # the plugin's, which renumbers the visible devices
     _dlpack: tuple[int, int] | None = field(repr=False)
 

@@ -1,6 +1,6 @@
 """DLPack in both directions. NumPy's own support leaves out bfloat16 and the float8 types."""
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pjrtctx._drivers import _native
 from pjrtctx._types.dtypes import BY_DTYPE, ELEMENT_TYPES, Array, DType
@@ -8,6 +8,7 @@ from pjrtctx._types.errors import Error, ExchangeError
 
 CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST = 1, 2, 3, 10, 11
 HOST = (CPU, 0)
+ALIGNMENT = 16  # that XLA needs of another library's memory
 
 _HOST_TYPES = (CPU, CUDA_HOST, ROCM_HOST)
 _DTYPES = {(t.dlpack_code, t.bits): t.dtype for t in ELEMENT_TYPES if t.dlpack_code is not None}
@@ -29,6 +30,15 @@ class _Lease:
 
     def __del__(self) -> None:
         self._buffer._unpin()
+
+
+class Loan(NamedTuple):
+    """A producer's row-major tensor on a device, which stays there while `capsule` lives."""
+
+    capsule: object
+    address: int
+    shape: tuple[int, ...]
+    dtype: DType
 
 
 def share(buffer: _Pinnable, device: tuple[int, int], versioned: bool) -> object:
@@ -57,6 +67,21 @@ def view(producer: Any) -> Array:
     except Exception as error:
         name = type(producer).__name__
         raise ExchangeError(f"the {name} cannot be read through DLPack: {error}") from error
+
+
+def borrow(producer: Any, device: tuple[int, int], stream: int) -> Loan | None:
+    """Has `stream` wait for a producer's tensor. Returns None unless it can be read in place."""
+    try:
+        if tuple(producer.__dlpack_device__()) != device:
+            return None
+        capsule = producer.__dlpack__(stream=stream, max_version=(1, 1))
+        layout = _native.dlpack_import(capsule, device[:1], _DTYPES)  # the host must never read it
+    except Exception:  # `view` tries again, and says what is wrong
+        return None
+    loan = Loan(capsule, layout.ctypes.data, layout.shape, layout.dtype)
+    return (
+        loan if layout.flags.c_contiguous and layout.size and not loan.address % ALIGNMENT else None
+    )
 
 
 def _host_capsule(producer: Any) -> object:

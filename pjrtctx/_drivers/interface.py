@@ -107,6 +107,10 @@ class Client(Lifetime):
         With `borrows`, the client may use the array's memory, which must then never change.
         """
 
+    def copy_in(self, producer: Any, device: Device) -> Buffer | None:
+        """A snapshot of a DLPack producer's tensor, if that can be made without the host."""
+        return None
+
     @abstractmethod
     def bind(self, buffers: Sequence[Buffer]) -> object:
         """While the result lives, these count as weights, which no run consumes."""

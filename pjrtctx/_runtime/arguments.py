@@ -61,11 +61,20 @@ def checked(value: Any, spec: TensorSpec, device: Device) -> Buffer | Array:
     if is_plain and fits(value.shape, spec):
         return value  # type: ignore[no-any-return]
     what = f"argument {spec.name!r}"
+    value = taken_on_device(value, device)
     if not isinstance(value, Buffer) or value._is_split:
         return on_host(value, spec, what)
     check_buffer(value, what, device)
     _check_type(value, spec, what)
     return value
+
+
+def taken_on_device(value: Any, device: Device) -> Any:
+    """Returns a Buffer for another library's tensor that is on `device`, and otherwise `value`."""
+    if isinstance(value, np.ndarray | Buffer) or not hasattr(value, "__dlpack__"):
+        return value
+    copy = device._client.copy_in(value, device)
+    return value if copy is None else copy
 
 
 def on_host(value: Any, spec: TensorSpec, what: str) -> Array:

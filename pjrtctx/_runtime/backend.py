@@ -117,4 +117,6 @@ class Backend:
         return {**kept, **options.xla}
 
     def put(self, value: Any, device: Device, what: str) -> Buffer:
+        if (taken := arguments.taken_on_device(value, device)) is not value:
+            return taken  # type: ignore[no-any-return]
         return self.client.upload(arguments.host_array(value, what), device)

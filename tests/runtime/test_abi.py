@@ -39,7 +39,7 @@ def test_structs():
     for name in (
         name
         for name in ffi.list_types()[0]
-        if not name.startswith(("FFI_", "Profiler_", "CallbackError"))
+        if not name.startswith(("FFI_", "Profiler_", "Stream_", "CallbackError"))
     ):
         newer = {f: minor for f, minor in ADDED.get(name, {}).items() if minor > HEADER_MINOR}
         claims += field_claims(name, f"PJRT_{name}", newer)
@@ -64,7 +64,9 @@ def test_enums():
     enums = ("Buffer_Type", "NamedValue_Type", "HostBufferSemantics", "Buffer_MemoryLayout_Type")
     values = {n: v for enum in enums for n, v in ffi.typeof(f"enum {enum}").relements.items()}
     values |= {f"Error_Code_{name}": code for code, name in enumerate(STATUS_CODES)}
-    values |= {f"Extension_Type_{n}": EXTENSIONS.index(n.lower()) for n in ("FFI", "Profiler")}
+    values |= {
+        f"Extension_Type_{n}": EXTENSIONS.index(n.lower()) for n in ("FFI", "Profiler", "Stream")
+    }
     assert_holds(PJRT_HEADER, [f"PJRT_{name} == {value}" for name, value in values.items()])
 
 

@@ -76,6 +76,16 @@ static void Client_dealloc(Client *self) {
   Py_TYPE(self)->tp_free(self);
 }
 
+/* Gives a new buffer the completion of the copy that fills it. Passes NULL on. */
+static Buffer *watched(Client *client, Buffer *buffer) {
+  if (!buffer) return NULL;
+  Buffer_ReadyEvent_Args ready = {.buffer = buffer->handle};
+  if (client_check(client, CALL(client, Buffer_ReadyEvent, &ready)) < 0 ||
+      completion_watch(client, ready.event, &buffer->completion) < 0)
+    Py_CLEAR(buffer);
+  return buffer;
+}
+
 static PyObject *Client_upload(Client *self, PyObject *args) {
   PyObject *array, *shape, *device;
   unsigned long long device_handle;
@@ -86,14 +96,16 @@ static PyObject *Client_upload(Client *self, PyObject *args) {
     return NULL;
   Buffer *buffer = buffer_upload(self, (PyArrayObject *)array, shape, device,
                                  (void *)(uintptr_t)device_handle, borrows);
-  if (buffer) {
-    Buffer_ReadyEvent_Args ready = {.buffer = buffer->handle};
-    if (client_check(self, CALL(self, Buffer_ReadyEvent, &ready)) < 0 ||
-        completion_watch(self, ready.event, &buffer->completion) < 0)
-      Py_CLEAR(buffer);
-  }
+  buffer = watched(self, buffer);
   client_leave(self);
   return (PyObject *)buffer;
+}
+
+static PyObject *Client_adopt(Client *self, PyObject *args) {
+  PyObject *shape, *dtype, *device;
+  unsigned long long handle;
+  if (!PyArg_ParseTuple(args, "KO!OO", &handle, &PyTuple_Type, &shape, &dtype, &device)) return NULL;
+  return (PyObject *)watched(self, buffer_adopt(self, (void *)(uintptr_t)handle, shape, dtype, device));
 }
 
 static PyObject *Client_has_work(Client *self, PyObject *unused) {
@@ -113,6 +125,7 @@ static PyObject *Client_destroy_handles(Client *self, PyObject *unused) {
 
 static PyMethodDef methods[] = {
     {"_upload", (PyCFunction)Client_upload, METH_VARARGS, NULL},
+    {"_adopt", (PyCFunction)Client_adopt, METH_VARARGS, NULL},
     {"_has_work", (PyCFunction)Client_has_work, METH_NOARGS, NULL},
     {"_destroy_handles", (PyCFunction)Client_destroy_handles, METH_NOARGS, NULL},
     {NULL},

@@ -95,7 +95,7 @@ static Tensor *find_tensor(PyObject *capsule) {
   return managed->major == 1 ? &managed->tensor : NULL;
 }
 
-/* (capsule, host device types, {(code, bits): dtype}) -> a read-only array that keeps the capsule.
+/* (capsule, allowed device types, {(code, bits): dtype}) -> a read-only array that keeps the capsule.
    The capsule stays unconsumed, so its own destructor frees the tensor. */
 PyObject *dlpack_import(PyObject *module, PyObject *args) {
   PyObject *capsule, *host_types, *dtypes;

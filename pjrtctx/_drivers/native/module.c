@@ -23,6 +23,13 @@ static PyObject *release_free_memory(PyObject *module, PyObject *unused) {
   Py_RETURN_NONE;
 }
 
+static void do_nothing(void) {}
+
+/* For a callback that a plugin insists on. */
+static PyObject *idle_callback(PyObject *module, PyObject *unused) {
+  return PyLong_FromVoidPtr((void *)do_nothing);
+}
+
 static PyMethodDef functions[] = {
     {"dlpack_export", dlpack_export, METH_VARARGS, NULL},
     {"dlpack_import", dlpack_import, METH_VARARGS, NULL},
@@ -32,6 +39,7 @@ static PyMethodDef functions[] = {
     {"write_memory", write_memory, METH_VARARGS, NULL},
     {"flatten", (PyCFunction)(void (*)(void))flatten, METH_FASTCALL, NULL},
     {"unflatten", (PyCFunction)(void (*)(void))unflatten, METH_FASTCALL, NULL},
+    {"idle_callback", idle_callback, METH_NOARGS, NULL},
     {"release_free_memory", release_free_memory, METH_NOARGS, NULL},
     {"hang_thread_at_exit", hang_thread_at_exit, METH_NOARGS, NULL},
     {"skip_static_destructors", skip_static_destructors, METH_NOARGS, NULL},

@@ -30,6 +30,7 @@ enum Slot {
   Slot_DeviceDescription_Kind = 26,
   Slot_Device_GetDescription = 29,
   Slot_Device_LocalHardwareId = 31,
+  Slot_Device_DefaultMemory = 33,
   Slot_Device_MemoryStats = 34,
   Slot_Executable_Destroy = 40,
   Slot_Executable_GetCostAnalysis = 46,
@@ -46,6 +47,8 @@ enum Slot {
   Slot_TopologyDescription_Create = 82,
   Slot_TopologyDescription_GetDeviceDescriptions = 86,
   Slot_Compile = 89,
+  Slot_Buffer_CopyToMemory = 92,
+  Slot_Client_CreateViewOfDeviceBuffer = 93,
   Slot_Executable_GetCompiledMemoryStats = 96,
   SLOT_COUNT
 };
@@ -120,7 +123,10 @@ typedef struct {
   void *user_arg;
 } Event_OnReady_Args;
 
-/* The profiler extension, and the FFI extension in its version 3. Their headers are in no wheel. */
+/* The extensions for streams, profiling and, in its version 3, FFI. No wheel has their headers. */
+
+typedef struct { size_t struct_size; void *device; intptr_t stream; } Stream_Get_Args;
+typedef struct { Extension_Base base; void *(*get_stream)(Stream_Get_Args *args); } Stream_Extension;
 
 typedef struct { size_t struct_size; const char *options; size_t options_size; void *profiler; }
     Profiler_Create_Args;
@@ -225,6 +231,7 @@ typedef struct {
 
 typedef struct { HEAD; void *device, *device_description; } Device_GetDescription_Args;
 typedef struct { HEAD; void *device; int local_hardware_id; } Device_LocalHardwareId_Args;
+typedef struct { HEAD; void *device, *memory; } Device_DefaultMemory_Args;
 typedef struct { HEAD; void *device_description; int id; } DeviceDescription_Id_Args;
 
 typedef struct {
@@ -398,6 +405,18 @@ typedef struct {
   void *buffer;
 } Client_BufferFromHostBuffer_Args;
 
+typedef struct {
+  HEAD;
+  void *client, *device_buffer_ptr;
+  const int64_t *dims;
+  size_t num_dims;
+  int element_type;
+  void *layout, *device, *on_delete_callback, *on_delete_callback_arg;
+  intptr_t stream;
+  void *buffer, *memory;
+} Client_CreateViewOfDeviceBuffer_Args;
+
+typedef struct { HEAD; void *buffer, *dst_memory, *dst_buffer; } Buffer_CopyToMemory_Args;
 typedef struct { HEAD; void *buffer; } Buffer_Destroy_Args;
 typedef struct { HEAD; void *buffer, *event; } Buffer_ReadyEvent_Args;
 typedef struct { HEAD; void *buffer, *device_memory_ptr; } Buffer_OpaqueDeviceMemoryDataPointer_Args;

@@ -45,6 +45,7 @@ OPTIONAL = {
     *("Client_PlatformVersion", "Executable_Serialize", "Executable_DeserializeAndLoad"),
     *("Executable_GetCostAnalysis", "Executable_GetCompiledMemoryStats", "Compile"),
     "Executable_OptimizedProgram",
+    *("Device_DefaultMemory", "Buffer_CopyToMemory", "Client_CreateViewOfDeviceBuffer"),
     *("TopologyDescription_Create", "TopologyDescription_GetDeviceDescriptions"),
 }
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from pjrtctx._drivers import _native
+from pjrtctx._drivers import _native, dlpack
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
 from pjrtctx._drivers.interface import Bound, Client, DeviceFacts, Launcher, Program
@@ -25,9 +26,10 @@ class PjrtBuffer(_native.Buffer, Buffer):
 
 
 class PjrtClient(_native.Client, Client):
-    def __init__(self, api: Api, handle: Any, callbacks: object) -> None:
+    def __init__(self, api: Api, handle: Any, callbacks: object, streams: Any) -> None:
         self.refusal = "the client could not be created"
         self._api, self._handle, self._callbacks = api, handle, callbacks
+        self._streams = ffi.cast("Stream_Extension *", streams)
         self._executables: set[Any] = set()
         self._twins: list[Client] = []
         self._devices: dict[int, Any] = {}
@@ -96,6 +98,36 @@ class PjrtClient(_native.Client, Client):
         handle = address(self._devices[device._id])
         buffer: Buffer = self._upload(array, array.shape, device, handle, borrows)
         return buffer
+
+    def copy_in(self, producer: Any, device: Device) -> Buffer | None:
+        if not self._streams or not device._dlpack or device._dlpack[0] != dlpack.CUDA:
+            return None
+        call, handle = partial(self._api.call, raises=ExecutionError), self._devices[device._id]
+        with self.in_use():
+            asked = self._api.new("Stream_Get_Args", device=handle)
+            if error := self._streams.get_stream(asked):
+                raise ExecutionError(*self._api.take_status(error))
+            if not (loan := dlpack.borrow(producer, device._dlpack, asked.stream)):
+                return None
+            memory = call("Device_DefaultMemory", device=handle).memory
+            view = call(
+                "Client_CreateViewOfDeviceBuffer",
+                client=self._handle,
+                device_buffer_ptr=ffi.cast("void *", loan.address),
+                dims=(dims := ffi.new("int64_t[]", loan.shape)),
+                num_dims=len(dims),
+                element_type=_ELEMENT_TYPES[loan.dtype],
+                device=handle,
+                memory=memory,
+                stream=asked.stream,
+                on_delete_callback=ffi.cast("void *", _native.idle_callback()),
+            ).buffer
+            try:
+                copy = call("Buffer_CopyToMemory", buffer=view, dst_memory=memory).dst_buffer
+                buffer: Buffer = self._adopt(address(copy), loan.shape, loan.dtype, device)
+                return buffer.wait()  # after which the producer may change its tensor
+            finally:
+                call("Buffer_Destroy", buffer=view)
 
     def bind(self, buffers: Sequence[Buffer]) -> object:
         specs = tuple((each.shape, each.dtype, each.device, 0, each, False) for each in buffers)

@@ -73,7 +73,7 @@ class PjrtDriver(Driver):
             callbacks = key_values.callbacks(job.client)
         given = {"create_options": values, "num_options": len(options), **callbacks}
         created = self._api.call("Client_Create", PlatformUnavailable, **given)
-        return PjrtClient(self._api, created.client, callbacks)
+        return PjrtClient(self._api, created.client, callbacks, self._extensions.get("stream", 0))
 
     def topology(self, name: str, options: Mapping[str, PluginOption]) -> Client:
         from pjrtctx._drivers.pjrt.topology import Topology
