@@ -1,12 +1,10 @@
 """One architecture with random weights, as an ONNX file, beside PyTorch on the selected device."""
 
 import argparse
-import fcntl
 import tempfile
 import time
 import warnings
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import torch
@@ -70,6 +68,16 @@ def built(name, batch, is_tiny):
     return transformers.LlamaModel(config), inputs
 
 
+def prepared(name, batch, dtype, is_tiny):
+    with torch.device(DEVICE):
+        inner, inputs = built(name, batch, is_tiny)
+    for each in inner.parameters():
+        if each.ndim == 1:  # these start as zeros and ones, which an exporter leaves out
+            each += torch.randn_like(each) / 20
+    inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
+    return Plain(inner).eval().to(dtype), inputs
+
+
 def in_a_cuda_graph(function, inputs):
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
@@ -80,30 +88,28 @@ def in_a_cuda_graph(function, inputs):
     return graph.replay
 
 
-def compare(name, batch, dtype, is_tiny, folder):
-    inner, inputs = built(name, batch, is_tiny)
-    module = Plain(inner).eval().to(DEVICE, dtype)
-    inputs = [x.to(DEVICE, dtype if x.is_floating_point() else None) for x in inputs]
+def compare(options, batch, platform, folder):
+    module, inputs = prepared(options.name, batch, getattr(torch, options.dtype), options.tiny)
     torch.onnx.export(module, tuple(inputs), path := Path(folder, "model.onnx"), verbose=False)
     arrays, wanted = [x.cpu().numpy() for x in inputs], module(*inputs)[0].float().cpu().numpy()
 
-    platform, start = pjrtctx.Context(cache=False).auto_platform(), time.perf_counter()
+    start = time.perf_counter()
     model = platform.load(path, options=pjrtctx.CompileOptions(matmul_precision="default"))
 
     def first(results):
         return results[0] if isinstance(results, tuple) else results
 
     error = abs(first(model.run(*arrays)) - wanted).max() / abs(wanted).max()
-    case = f"{name}, batch {batch}, {dtype}"
+    case = f"{options.name}, batch {batch}, {options.dtype}"
     print(f"{case}: first result after {time.perf_counter() - start:.1f} s, off by {error:.0e}")
     if not error < 0.05:
         raise SystemExit("That is not PyTorch's result.")
 
     peers = {"eager": partial(module, *inputs)}
     if DEVICE == "cuda":
+        torch.compiler.reset()
         peers["CUDA graph"] = in_a_cuda_graph(module, inputs)
-        if batch == 1:  # there is no time to compile every case
-            peers["torch.compile"] = in_a_cuda_graph(torch.compile(module), inputs)
+        peers["torch.compile"] = in_a_cuda_graph(torch.compile(module, dynamic=False), inputs)
     buffers, wait = platform.put(arrays), getattr(torch, DEVICE).synchronize
     on_device = {"pjrtctx": lambda: first(model(*buffers)).wait()}
     on_device |= {peer: lambda call=call: (call(), wait()) for peer, call in peers.items()}
@@ -113,22 +119,25 @@ def compare(name, batch, dtype, is_tiny, folder):
             y.cpu() for y in module(*(torch.from_numpy(x).to(DEVICE) for x in arrays))
         ],
     }
-    with Path(tempfile.gettempdir(), "pjrtctx-timing.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # so that two architectures are not timed at once
-        report(f"{case}, with Buffers", race(on_device, 1 if is_tiny else 5, rounds=5))
-        report(f"{case}, with NumPy arrays", race(on_host, 1, rounds=5))
+    if options.asks:
+        input("May the other steps pause?\n")
+    report(f"{case}, with Buffers", race(on_device, 1 if options.tiny else 3, rounds=5))
+    report(f"{case}, with NumPy arrays", race(on_host, 1, rounds=3))
+    if options.asks:
+        print("They may go on.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=LARGE_BATCHES)
+    parser.add_argument("dtype", choices=("float16", "float32"))
+    parser.add_argument("--asks", action="store_true", help="wait for a line before each timing")
     parser.add_argument("--tiny", action="store_true", help="one layer and one case, for a CPU")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
-    cases = product((1, LARGE_BATCHES[options.name]), (torch.float16, torch.float32))
-    for size, kind in [(1, torch.float32)] if options.tiny else cases:
-        with tempfile.TemporaryDirectory() as scratch:
-            compare(options.name, size, kind, options.tiny, scratch)
+    for size in (1,) if options.tiny else (1, LARGE_BATCHES[options.name]):
+        with tempfile.TemporaryDirectory() as scratch, pjrtctx.Context(cache=False) as context:
+            compare(options, size, context.auto_platform(), scratch)
