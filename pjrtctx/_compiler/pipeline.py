@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pjrtctx._compiler import planning
+from pjrtctx._compiler.gpu import attention, grouping
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.constants import (
     ConstantAnalysis,
@@ -61,6 +62,7 @@ def _use_kernel(kernel: Kernel, main: Operation, constants: ConstantAnalysis) ->
             kernel.rewrite(op, constants)
 
 
+_FOR_GPUS = {"cudnn", "grouping"}  # which also help a program that has no weights
 _MATMULS = ("stablehlo.dot", "stablehlo.dot_general")
 OPTIMIZATIONS = (
     Pass("loops", "hoist", ("stablehlo.while",), loops.apply),
@@ -76,6 +78,9 @@ OPTIMIZATIONS = (
     Pass("planar", "kernels", ("stablehlo.convolution",), planar.apply),
     Pass("normalize-matmuls", "matrices", _MATMULS, matmuls.normalize),
     *(Pass(each.name, "kernels", each.operations, partial(_use_kernel, each)) for each in KERNELS),
+    Pass("simplify", "cudnn", _MATMULS, simplify.apply),
+    Pass("cudnn", "cudnn", _MATMULS, attention.apply),
+    Pass("grouping", "grouping", _MATMULS, grouping.apply),
     Pass("caches", "hoist", ("stablehlo.dynamic_update_slice",), matmuls.read_in_place),
     Pass("store-by-row", "matrices", _MATMULS, matmuls.store_by_row),
 )
@@ -158,12 +163,12 @@ def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Out
 
 
 def _optimize(module: Module, spec: CompileSpec, dump: _Dump) -> planning.Planned:
-    """Runs the optimisations, which all need to know the weights, and plans those weights."""
+    """Runs the optimisations, which need to know the weights, and plans those weights."""
     main = mlir.functions(module)["main"]
     inputs, groups = list(mlir.body(main).arguments), set(spec.passes)
     if entry.device_counts(module) != (1, 1):
         # XLA cannot partition our kernels, and no one device keeps whole weights for later shapes.
-        groups -= {"kernels", "constants"} if spec.shapes is None else groups
+        groups -= {"kernels", "constants", *_FOR_GPUS} if spec.shapes is None else groups
     if spec.instruction_set is None:
         groups.discard("kernels")
     weights: dict[Value, int | bytes] = {inputs[at]: at for at in sorted(spec.weights)}
@@ -172,7 +177,7 @@ def _optimize(module: Module, spec: CompileSpec, dump: _Dump) -> planning.Planne
     movable = movable_weights(module, weights) if "hoist" in groups else []
     in_place, on_cpu = {inputs[at] for at in spec.in_place}, spec.target == "cpu"
     analyse = partial(ConstantAnalysis, main, movable, in_place, for_libraries=not on_cpu)
-    if movable:
+    if movable or groups & _FOR_GPUS:
         mlir.run_passes(module, "cse")
         for each in _applicable(main, groups):
             each.rewrite(main, analyse())

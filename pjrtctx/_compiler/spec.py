@@ -21,7 +21,7 @@ class CompileSpec:
     target: str = ""
     stablehlo_version: str | None = None  # the plugin's, if it says
     instruction_set: str | None = None  # of our CPU kernels, if they can be used
-    passes: tuple[str, ...] = ()  # of hoist, constants, convolutions, kernels and matrices
+    passes: tuple[str, ...] = ()  # the groups of those in pipeline.py that are to run
     matmul_precision: str | None = None
     callbacks: tuple[str, ...] = ()
     shapes: tuple[tuple[int, ...], ...] | None = None  # of every input, if any is symbolic

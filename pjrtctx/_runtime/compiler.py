@@ -42,7 +42,7 @@ class Compiler:
     def spec(self, **of_the_model: Any) -> CompileSpec:
         """Returns a CompileSpec with these fields. The platform and options decide the rest."""
         backend = self.backend
-        passes = backend.target.passes if self.options.optimize else ()
+        passes = backend.target.passes_for(backend.devices[0]) if self.options.optimize else ()
         has_kernels = "kernels" in passes and backend.registry.works
         return CompileSpec(
             target=backend.target.name,
@@ -163,7 +163,15 @@ class Compiler:
             described, code, *rest = helper.call(f"{JOBS}:build", *source.recipe(), spec, dump_to)
         info = records.decode(ProgramInfo, described)
         Linker(self.backend).link(info)
-        native, program = self._translate(code, self._where(info), info.calls)
+        try:
+            native, program = self._translate(code, self._where(info), info.calls)
+        except CompileError as error:
+            if "cudnn" not in spec.passes or b"__cudnn$" not in code:
+                raise
+            # What cuDNN takes depends on its version and on the card, which must be here.
+            logger.info("attention is compiled without cuDNN, which refused it: %s", error)
+            others = tuple(each for each in spec.passes if each != "cudnn")
+            return self._build(source, replace(spec, passes=others))
         info = replace(info, tilings=layouts.tilings(info, program))
         count = len(rest) - len(info.plan.constant_digests)
         return Stored(info, native, rest[:count], rest[count:]), program

@@ -22,6 +22,7 @@ from pjrtctx._types.options import CompileOptions, CreateOptions, XlaOverride
 
 OLDEST_CAPABILITY = (5, 3)
 OLDEST_FOR_CUDA_13 = (7, 5)
+OLDEST_FOR_ATTENTION = (8, 0)
 OLDEST_DRIVER_FOR_CUDA_13 = 580
 SCHEDULE = "TF_CUDA_PLATFORM_GPU_DEVICE_SCHEDULE"
 
@@ -34,6 +35,7 @@ class Cuda(Gpu):
     variable_prefixes = ("CUDA_", "NVIDIA_", "NCCL_", "TF_CUDA_", "TF_GPU_")
     dlpack_type = dlpack.CUDA
     ffi_platform = "CUDA"
+    passes = ("hoist", "grouping")
     device_files = ("dev/nvidia[0-9]*",)
     visibility_variables = ("CUDA_VISIBLE_DEVICES",)
     busy_words = "DEVICE_UNAVAILABLE|CONTEXT_ALREADY_IN_USE|busy or unavailable|OUT_OF_MEMORY"
@@ -98,6 +100,10 @@ class Cuda(Gpu):
             raise PlatformUnavailable(f"{SCHEDULE} must be auto, spin, yield or blocking_sync")
         waits = {SCHEDULE: "blocking_sync"} if options.blocking_waits else {}
         return {**super().variables(options), **waits}
+
+    def passes_for(self, device: DeviceInfo) -> tuple[str, ...]:
+        has_attention = _numbers(device.capability or "0") >= OLDEST_FOR_ATTENTION
+        return (*self.passes, "cudnn") if has_attention else self.passes
 
     def compile_overrides(self, options: CompileOptions) -> dict[str, XlaOverride]:
         overrides = super().compile_overrides(options)

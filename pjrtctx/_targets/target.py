@@ -136,6 +136,9 @@ class Target:
     def client_options(self, options: CreateOptions) -> dict[str, PluginOption]:
         return {}
 
+    def passes_for(self, device: DeviceInfo) -> tuple[str, ...]:
+        return self.passes
+
     def compile_overrides(self, options: CompileOptions) -> dict[str, XlaOverride]:
         return {}
 

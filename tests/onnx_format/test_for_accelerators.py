@@ -17,23 +17,6 @@ CASES = [
 ]
 
 
-@pytest.fixture
-def as_for_cuda(monkeypatch):
-    """Lowers in this process, so that the translator can be told of another target."""
-    from pjrtctx._formats.onnx import lowering
-    from pjrtctx._process import helper
-
-    def translator(model, weights, ledger, platform, *rest, real=lowering.Translator):
-        return real(model, weights, ledger, "cuda", *rest)
-
-    monkeypatch.setattr(lowering, "Translator", translator)
-    monkeypatch.setattr(
-        helper,
-        "call",
-        lambda name, *given: helper._perform([name.encode(), *map(helper._frame, given)]),
-    )
-
-
 @pytest.mark.parametrize("kind", ["uint8", "int8"])
 @pytest.mark.parametrize(("node", "shape"), CASES)
 def test_products_of_bytes(cpu, written, as_for_cuda, node, shape, kind):

@@ -134,15 +134,24 @@ def filled(number: float, like: Value, shape: Sequence[int] | None = None) -> Va
     return mlir.create("stablehlo.constant", [], [type], value=dense).result
 
 
+def iota(shape: Sequence[int], axis: int, element: str) -> Value:
+    type = ir.RankedTensorType.get(list(shape), ir.Type.parse(element))
+    return mlir.create("stablehlo.iota", [], [type], iota_dimension=mlir.integer(axis)).result
+
+
 def total(value: Value, axis: int) -> Value:
-    zero, shape = filled(0, value, []), [n for at, n in enumerate(value.type.shape) if at != axis]
-    types = [shaped(value, shape)]
+    return reduce(value, "add", 0, [axis])
+
+
+def reduce(value: Value, name: str, identity: float, axes: Sequence[int]) -> Value:
+    start = filled(identity, value, [])
+    types = [shaped(value, [n for at, n in enumerate(value.type.shape) if at not in axes])]
     op = ir.Operation.create(
-        "stablehlo.reduce", types, [value, zero], {"dimensions": integers([axis])}, regions=1
+        "stablehlo.reduce", types, [value, start], {"dimensions": integers(axes)}, regions=1
     )
-    block = op.regions[0].blocks.append(zero.type, zero.type)
+    block = op.regions[0].blocks.append(start.type, start.type)
     with ir.InsertionPoint(block):
-        mlir.create("stablehlo.return", [mlir.elementwise("add", *block.arguments)], [])
+        mlir.create("stablehlo.return", [mlir.elementwise(name, *block.arguments)], [])
     return op.result
 
 

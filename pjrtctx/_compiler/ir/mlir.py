@@ -1,7 +1,7 @@
 """jaxlib's MLIR bindings, and small helpers over them."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -216,20 +216,21 @@ def target(call: Operation) -> str:
     return str(call.attributes["call_target_name"].value_bytes, errors="replace")
 
 
+def layouts(orders: Iterable[Sequence[int]]) -> Any:
+    """Returns the attribute for arrays whose axes lie in these orders, from the outermost in."""
+    texts = (f"dense<{list(reversed(order))}> : tensor<{len(order)}xindex>" for order in orders)
+    return ir.ArrayAttr.get(list(map(ir.Attribute.parse, texts)))
+
+
 def ffi_call(name: str, operands: list[Value], results: list[Type], **config: Any) -> Operation:
     """A custom call on row-major arrays. Without layouts, a GPU may hand over transposed ones."""
-
-    def row_major(type: Type) -> Any:
-        axes = ", ".join(map(str, reversed(range(type.rank))))
-        return ir.Attribute.parse(f"dense<[{axes}]> : tensor<{type.rank}xindex>")
-
     call = create(
         "stablehlo.custom_call",
         operands,
         results,
         call_target_name=ir.StringAttr.get(name),
-        operand_layouts=ir.ArrayAttr.get([row_major(type) for type in types(operands)]),
-        result_layouts=ir.ArrayAttr.get([row_major(type) for type in results]),
+        operand_layouts=layouts(range(type.rank) for type in types(operands)),
+        result_layouts=layouts(range(type.rank) for type in results),
     )
     call.attributes["mhlo.backend_config"] = ir.DictAttr.get(config)
     return call

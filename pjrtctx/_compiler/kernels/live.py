@@ -35,6 +35,13 @@ def mask_of(op: Operation | None) -> tuple[int, Value] | None:
     return next(iter(places.values())), arrays.spread(size)[0]
 
 
+def is_real(shape: Sequence[int], axis: int, size: Value) -> Value:
+    """Returns the condition of a new mask."""
+    places = arrays.iota([shape[axis]], 0, "ui32")
+    limit = arrays.broadcast(arrays.reshape(size, []), [], [shape[axis]])
+    return arrays.broadcast(mlir.compare("LT", places, limit), [axis], shape)
+
+
 def _function_of(op: Operation) -> Operation:
     return op if op.name == "func.func" else _function_of(op.parent)
 

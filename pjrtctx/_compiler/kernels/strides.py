@@ -30,7 +30,7 @@ class View(NamedTuple):
         op = mlir.producer(value)
         name = op.name.removeprefix("stablehlo.") if op else ""
         if op and name in ("transpose", "reshape", "slice", "broadcast_in_dim"):
-            return View.of(op.operands[0], widens, scales)._moved(name, op) or View.whole(value)
+            return View.of(op.operands[0], widens, scales).moved(op) or View.whole(value)
         if op and name == "convert" and widens and arrays.has_type(op.operands[0], "f16", "bf16"):
             return View.of(op.operands[0])
         if op and name == "multiply" and scales and (factor := arrays.splat(op.operands[1])):
@@ -66,8 +66,9 @@ class View(NamedTuple):
             return None
         return [runs[0][1] if runs else 1 for runs in view.axes]
 
-    def _moved(self, name: str, op: Operation) -> "View | None":
-        shape = op.result.type.shape
+    def moved(self, op: Operation) -> "View | None":
+        """Returns the view after a transpose, a reshape, a broadcast or a slice."""
+        name, shape = op.name.removeprefix("stablehlo."), op.result.type.shape
         if name == "transpose":
             return self.transposed(arrays.listed(op, "permutation"))
         if name == "reshape":

@@ -10,6 +10,7 @@ import numpy as np
 from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis, operations_in_order
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
+from pjrtctx._compiler.kernels import rows
 
 _FOLDED: dict[str, Callable[..., Any]] = {
     "stablehlo.convert": operator.pos,
@@ -82,6 +83,22 @@ def _maximum(op: Operation) -> Value | None:
     return b if arrays.splat(a) == -math.inf else None
 
 
+def _transpose(op: Operation) -> Value | None:
+    """Under `vmap`, a softmax takes the maximum of its scores before it transposes both."""
+    top = mlir.producer(op.operands[0], "stablehlo.reduce")
+    if top is None or rows.combination(top) != "LARGEST":
+        return None
+    x, order = top.operands[0], [*arrays.listed(op, "permutation"), op.result.type.rank]
+    twins = (each for each in mlir.users(x) if each.name == op.name)
+    if arrays.listed(top, "dimensions") != order[-1:] or not any(
+        arrays.listed(each, "permutation") == order for each in twins
+    ):
+        return None
+    moved = mlir.recreate(op, [x], [arrays.shaped(x, [x.type.shape[axis] for axis in order])])
+    moved.attributes["permutation"] = arrays.integers(order)
+    return arrays.reduce(moved.result, "maximum", -math.inf, order[-1:])
+
+
 def _square(op: Operation) -> Value | None:
     return (
         mlir.elementwise("multiply", *[op.operands[0]] * 2)
@@ -96,5 +113,6 @@ _RULES: dict[str, Callable[[Operation], Value | None]] = {
     "stablehlo.broadcast_in_dim": _broadcast,
     "stablehlo.slice": _slice,
     "stablehlo.maximum": _maximum,
+    "stablehlo.transpose": _transpose,
     "chlo.square": _square,
 }

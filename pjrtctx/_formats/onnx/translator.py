@@ -62,6 +62,7 @@ class Translator:
         self.ledger, self._repeats = ledger, Repeats()
         ledger.tells_kernels = spec.instruction_set is not None
         self.has_float64, self.on_cpu = platform != "tpu", platform == "cpu"
+        self._has_tf32 = platform == "cuda"  # which has all the digits of a narrow float
         self.checks: list[str] = []
         self.status: Value = PASSED
         self.work: Dim = 0
@@ -129,7 +130,8 @@ class Translator:
             return self._apply(node, inputs, scope, name)
         operator = operators.TABLE.get((domain, kind))
         given = precision.operands(operator, kind, inputs, scope.opsets.get(domain, 0), self.on_cpu)
-        results = self._apply(node, given, scope, name)
+        with jax.default_matmul_precision("default") if self._has_tf32 else nullcontext():
+            results = self._apply(node, given, scope, name)
         named = {each.name: each.i for each in node.attribute}
         stated = named.get("to") or named.get("output_dtype")
         if kind == "Cast" and DTYPES.get(stated or 0) == inputs[0].dtype:

@@ -1,0 +1,1 @@
+"""Finds attention for cuDNN, which XLA does not do by itself."""

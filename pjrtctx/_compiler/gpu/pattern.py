@@ -1,0 +1,207 @@
+"""Recognises attention, from its second matmul back to its first."""
+
+import math
+from collections.abc import Iterator
+from itertools import permutations
+from typing import NamedTuple
+
+from pjrtctx._compiler.gpu.operands import HALVES, Heads, factor_of
+from pjrtctx._compiler.ir import arrays, matmuls, mlir
+from pjrtctx._compiler.ir.matmuls import Side
+from pjrtctx._compiler.ir.mlir import Operation, Value, stablehlo
+from pjrtctx._compiler.kernels import live, rows
+
+HIDDEN = -57344  # a score so low counts as masked; float16 and bfloat16 both hold this number
+
+
+class Adjustment(NamedTuple):
+    """Something that is done to the scores: `bias + s`, or `where(keeps == is_true, s, bias)`."""
+
+    bias: Value
+    scale: float  # by which the scores are multiplied afterwards
+    keeps: Value | None = None
+    is_true: bool = True
+
+
+class Attention(NamedTuple):
+    first: Operation
+    second: Operation
+    shares_come_first: bool
+    order: list[int]  # of the axes of the adjustments and cleared rows, to make up `shape`
+    shape: list[int]  # [items, heads, queries, keys]
+    q: Heads
+    k: Heads
+    v: Heads
+    scale: float
+    adjustments: list[Adjustment]  # from first to last
+    key_count: Value | None  # the real one, in a program with ranges
+    cleared_rows: list[Value]  # conditions under which a query's result is zero
+    clears_nan: bool
+
+
+class _Softmax(NamedTuple):
+    scores: Value
+    key_count: Value | None
+    cleared_rows: list[Value]
+    clears_nan: bool
+
+
+class _Scores(NamedTuple):
+    first: Operation
+    scale: float
+    adjustments: list[Adjustment]
+    transposition: list[int] | None = None  # of the first matmul's result, before any adjustment
+
+
+def ending_in(second: Operation) -> Attention | None:
+    left, right = matmuls.sides(second)
+    for shares, values in ((left, right), (right, left)):
+        last = [shares.value.type.rank - 1]
+        if shares.contracted == last and (softmax := _softmax(shares.value)):
+            scores = _scores(softmax.scores)
+            return scores and _attention(second, shares, values, softmax, scores)
+    return None
+
+
+def number(value: Value) -> float | None:
+    """Does what `arrays.splat` does, also through conversions to float32."""
+    op = mlir.producer(arrays.spread(value)[0], "stablehlo.convert")
+    return number(op.operands[0]) if op and arrays.has_type(value, "f32") else arrays.splat(value)
+
+
+def _softmax(value: Value) -> _Softmax | None:
+    """Goes back from the shares of the values to the input of their softmax."""
+    key_count, clears_nan, keys = None, False, value.type.shape[-1:]
+    cleared_rows: list[Value] = []
+    while (op := mlir.producer(value)) and value.type.shape[-1:] == keys:
+        last = value.type.rank - 1
+        if len(mlir.users(value)) > 1 + 2 * clears_nan:  # the shares must then be stored anyway
+            return None
+        if (scores := rows.softmax_input(value)) is not None:
+            scores, sizes = live.masks(scores, [last], -math.inf)
+            found = _Softmax(scores, sizes.get(last), cleared_rows, clears_nan)
+            return found if key_count in {None, found.key_count} else None
+        if _only_restates(op):
+            value = op.operands[0]
+        elif op.name != "stablehlo.select":
+            return None
+        elif (mask := live.mask_of(op)) and mask[0] == last and arrays.splat(op.operands[2]) == 0:
+            value, key_count = op.operands[1], mask[1]
+        elif arrays.splat(op.operands[1]) != 0:
+            return None
+        elif _is_nan_test(op.operands[0], op.operands[2]):
+            value, clears_nan = op.operands[2], True
+        elif last not in arrays.varying_axes(op.operands[0]):
+            value, cleared_rows = op.operands[2], [*cleared_rows, op.operands[0]]
+        else:
+            return None
+    return None
+
+
+def _only_restates(op: Operation) -> bool:
+    is_kind = op.name in ("stablehlo.convert", "stablehlo.reshape")
+    return is_kind and all(arrays.has_type(x, "f32", *HALVES) for x in (*op.operands, op.result))
+
+
+def _is_nan_test(condition: Value, x: Value) -> bool:
+    test = mlir.producer(condition, "stablehlo.compare")
+    if not test or set(test.operands) != {x}:
+        return False
+    direction = stablehlo.ComparisonDirectionAttr(test.attributes["comparison_direction"])
+    return bool(direction.value == "NE")
+
+
+def _scores(value: Value, scale: float = 1, depth: int = 24) -> _Scores | None:
+    """Goes back to the first matmul, and collects what is done to its result."""
+    if not depth or not (op := mlir.producer(value)):
+        return None
+    if op.name in matmuls.NAMES:
+        return _Scores(op, scale, [])
+    for x, factor, adjustments in _ways_back(op, scale):
+        if len(mlir.users(x)) > 1 or not (found := _scores(x, factor, depth - 1)):
+            continue
+        if op.name != "stablehlo.transpose":
+            return found._replace(adjustments=[*found.adjustments, *adjustments])
+        is_fresh = x.type.shape == found.first.result.type.shape
+        if is_fresh and not found.adjustments and not found.transposition:
+            return found._replace(transposition=arrays.listed(op, "permutation"))
+    return None
+
+
+def _ways_back(op: Operation, scale: float) -> Iterator[tuple[Value, float, list[Adjustment]]]:
+    """Yields each operand that may be the scores, their scale, and what `op` does to them."""
+    if _only_restates(op) or op.name == "stablehlo.transpose":
+        yield op.operands[0], scale, []
+    elif scaled := factor_of(op):
+        yield scaled[0], scale * scaled[1], []
+    elif op.name == "stablehlo.add":
+        for x, bias in permutations(op.operands):
+            yield x, scale, [Adjustment(bias, scale)]
+    elif op.name == "stablehlo.select" and op.operands[0].type.rank:
+        keeps, a, b = op.operands
+        for x, fill, is_true in ((a, b, True), (b, a, False)):
+            if (number(fill) or 0) * scale <= HIDDEN:
+                yield x, scale, [Adjustment(fill, scale, keeps, is_true)]
+
+
+def _attention(
+    second: Operation, shares: Side, v: Side, softmax: _Softmax, scores: _Scores
+) -> Attention | None:
+    """Checks that the axes fit together. The second matmul decides the order of the heads."""
+    first, own = scores.first, softmax.scores.type.shape
+    parts = (*(each.bias for each in scores.adjustments), *softmax.cleared_rows)
+    written, *others = {tuple(each.type.shape) for each in parts} or {tuple(own)}
+    order = list(range(len(written)))
+    if list(written) == shares.value.type.shape:
+        order = [*shares.batch, *shares.free, *shares.contracted]
+    elif not shares.lies_as(*shares[1:]):
+        return None
+    q, k = _in_order(scores, order, list(written)), matmuls.sides(first)[1]
+    if others or not q or len(order) < 2 or first.block != second.block or 0 in written:
+        return None
+    lengths = [written[axis] for axis in order]
+    items = lengths[0] if len(lengths) > 3 else 1
+    shape = [items, math.prod(lengths[:-2]) // items, *lengths[-2:]]
+    own_heads, keys, size = k.size(k.batch) // items, shape[3], q.size(q.contracted)
+    if {own[-1], k.size(k.free), v.size(v.contracted)} != {keys} or not size * v.size(v.free):
+        return None
+    if {k.size(k.batch), v.size(v.batch)} != {items * own_heads} or shape[1] % own_heads:
+        return None
+    bare, sizes = live.unmasked(v.value, v.contracted, 0)
+    if sizes and set(sizes.values()) == {softmax.key_count}:
+        v = v._replace(value=bare)
+    queries = Heads.of(q, q.free, q.contracted, [*shape[:3], size])
+    keyed = Heads.of(k, k.free, k.contracted, [items, own_heads, keys, size])
+    values = Heads.of(v, v.contracted, v.free, [items, own_heads, keys, v.size(v.free)])
+    if not queries or not keyed or not values:
+        return None
+    return Attention(
+        first=first,
+        second=second,
+        shares_come_first=shares.value == second.operands[0],
+        order=order,
+        shape=shape,
+        q=queries,
+        k=keyed,
+        v=values,
+        scale=scores.scale * queries.view.scale * keyed.view.scale,
+        adjustments=scores.adjustments,
+        key_count=softmax.key_count,
+        cleared_rows=softmax.cleared_rows,
+        clears_nan=softmax.clears_nan,
+    )
+
+
+def _in_order(scores: _Scores, order: list[int], written: list[int]) -> Side | None:
+    """Returns the queries with their axes in `order`, which must move no other axis."""
+    q, result = matmuls.sides(scores.first)[0], scores.first.result.type.shape
+    if not scores.transposition and order == sorted(order):
+        return q
+    moves = scores.transposition or range(len(result))
+    if [result[axis] for axis in moves] != written:
+        return None
+    axes, start = [moves[axis] for axis in order], len(q.batch)
+    free = axes[start : start + len(q.free)]
+    if [*axes[:start], *sorted(free), *axes[start + len(free) :]] != sorted(axes):
+        return None
+    return q._replace(free=[q.free[axis - start] for axis in free])
