@@ -16,6 +16,7 @@ from pjrtctx._formats.onnx.operators import (  # noqa: F401 (importing them fill
     legacy,
     linear,
     normalization,
+    packed,
     quantization,
     random,
     recurrent,

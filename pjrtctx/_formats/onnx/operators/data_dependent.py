@@ -1,5 +1,7 @@
 """Operators whose results have a size that depends on data. Each computes at an upper bound."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -85,10 +87,8 @@ def non_max_suppression(
     lows, highs = (
         (a - b / 2, a + b / 2) if center_point_box else (jnp.minimum(a, b), jnp.maximum(a, b))
     )
-    areas, overlap = (
-        (highs - lows).prod(axis=1),
-        0 if iou_threshold is None else iou_threshold.reshape(()),
-    )
+    overlap = 0 if iou_threshold is None else iou_threshold.reshape(())
+    corners = lows, highs, (highs - lows).prod(axis=1)
     is_candidate = (
         scores == scores if score_threshold is None else scores > score_threshold.reshape(())
     )
@@ -97,31 +97,9 @@ def non_max_suppression(
 
     def select(row: Value, state: tuple[Value, Value]) -> tuple[Value, Value]:
         """Appends the boxes of one image and class. The work goes with the number that it keeps."""
-        image, kind, end = row // classes, row % classes, state[1] + limit
-        own = scores[image, kind]
-
-        def among(places: Value, left: Value, state: tuple[Value, Value]) -> tuple[Value, Value]:
-            low, high, area = (each[image][..., places] for each in (lows, highs, areas))
-
-            def keep_best(state: tuple[Value, ...]) -> tuple[Value, ...]:
-                selected, count, left = state
-                best = left.argmax()
-                sides = jnp.minimum(high, high[:, best, None]) - jnp.maximum(
-                    low, low[:, best, None]
-                )
-                shared = jnp.maximum(sides[0], 0) * jnp.maximum(sides[1], 0)
-                is_gone = shared / (area + area[best] - shared) > overlap
-                is_gone |= jnp.arange(len(left)) == best
-                box = best if isinstance(places, slice) else places[best]
-                selected = selected.at[count].set(jnp.stack([image, kind, box]))
-                return selected, count + 1, jnp.where(is_gone, -np.inf, left)
-
-            def has_more(now: tuple[Value, ...]) -> Value:
-                return (now[1] < end) & (now[2].max() > -np.inf)
-
-            selected, count, _ = lax.while_loop(has_more, keep_best, (*state, left))
-            return selected, count
-
+        image, kind = row // classes, row % classes
+        own, own_boxes = scores[image, kind], [each[image] for each in corners]
+        among = partial(_suppress, own_boxes, overlap, (image, kind), state[1] + limit)
         if size > 4 * SHORTLIST:  # most boxes are usually below the threshold
             found = (own > -np.inf).sum()
             is_short, none = (found > 0) & (found <= SHORTLIST), jnp.zeros(SHORTLIST, np.int32)
@@ -133,3 +111,33 @@ def non_max_suppression(
     start = jnp.zeros((images * classes * limit, 3), np.int64), np.int64(0)
     selected, count = lax.fori_loop(np.int64(0), np.int64(images * classes), select, start)
     return ranged(selected, [context.count(count, len(selected)), 3])
+
+
+def _suppress(
+    boxes: Sequence[Value],
+    overlap: Value,
+    label: tuple[Value, Value],
+    end: Value,
+    places: Value,
+    scores: Value,
+    state: tuple[Value, Value],
+) -> tuple[Value, Value]:
+    """Appends the best of the boxes at `places` that overlap little, until there are `end` rows."""
+    low, high, area = (each[..., places] for each in boxes)
+
+    def keep_best(state: tuple[Value, ...]) -> tuple[Value, ...]:
+        selected, count, left = state
+        best = left.argmax()
+        sides = jnp.minimum(high, high[:, best, None]) - jnp.maximum(low, low[:, best, None])
+        shared = jnp.maximum(sides[0], 0) * jnp.maximum(sides[1], 0)
+        is_gone = shared / (area + area[best] - shared) > overlap
+        is_gone |= jnp.arange(len(left)) == best
+        box = best if isinstance(places, slice) else places[best]
+        selected = selected.at[count].set(jnp.stack([*label, box]))
+        return selected, count + 1, jnp.where(is_gone, -np.inf, left)
+
+    def has_more(now: tuple[Value, ...]) -> Value:
+        return (now[1] < end) & (now[2].max() > -np.inf)
+
+    selected, count, _ = lax.while_loop(has_more, keep_best, (*state, scores))
+    return selected, count

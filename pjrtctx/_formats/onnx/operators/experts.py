@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pjrtctx._formats.onnx.operators import arithmetic
-from pjrtctx._formats.onnx.operators.quantization import unpacked
+from pjrtctx._formats.onnx.operators.packed import unpacked
 from pjrtctx._formats.onnx.operators.table import MICROSOFT, operator, refuse
 from pjrtctx._formats.onnx.ranges import jnp, lax
 from pjrtctx._formats.onnx.values import Value
