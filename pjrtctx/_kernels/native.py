@@ -5,12 +5,8 @@ from pjrtctx._kernels import _native
 RESERVED_PREFIX = "pjrtctx_kernel_"  # of the names of the handlers
 
 # A processor that we have no kernels for has no name here, and XLA does all of its work.
-INSTRUCTION_SET, PANEL_WIDTH, HAS_QUADS, _exports = _native.instruction_set() or (
-    None,
-    0,
-    False,
-    [],
-)
+_NO_KERNELS: tuple[None, int, bool, list[tuple[str, str, int]]] = None, 0, False, []
+INSTRUCTION_SET, PANEL_WIDTH, HAS_QUADS, _exports = _native.instruction_set() or _NO_KERNELS
 
 HANDLERS = {RESERVED_PREFIX + name: address for name, _, address in _exports if address}
 MEMBERS = {name: members.replace(",", " ").split() for name, members, _ in _exports}

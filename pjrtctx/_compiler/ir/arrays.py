@@ -86,16 +86,20 @@ def broadcast(value: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
     return op.result
 
 
-def section(value: Value, starts: Sequence[int], ends: Sequence[int]) -> Value:
-    if not any(starts) and list(ends) == value.type.shape:
+def section(
+    value: Value, starts: Sequence[int], ends: Sequence[int], steps: Sequence[int] = ()
+) -> Value:
+    steps = steps or [1] * len(starts)
+    shape = [len(range(*axis)) for axis in zip(starts, ends, steps, strict=True)]
+    if shape == value.type.shape:
         return value
     return mlir.create(
         "stablehlo.slice",
         [value],
-        [shaped(value, [end - start for start, end in zip(starts, ends, strict=True)])],
+        [shaped(value, shape)],
         start_indices=integers(starts),
         limit_indices=integers(ends),
-        strides=integers([1] * len(starts)),
+        strides=integers(steps),
     ).result
 
 

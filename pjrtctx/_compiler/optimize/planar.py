@@ -80,14 +80,8 @@ def _by_planes(op: Operation) -> Value | None:
 
     def part(tap: int) -> Value:
         first, window = tap * dilations[0], kernel.type.shape[1:]
-        planes = mlir.create(
-            "stablehlo.slice",
-            [image],
-            [arrays.shaped(image, [batch, count, *plane])],
-            start_indices=integers([0, first, 0, 0, 0]),
-            limit_indices=integers([batch, first + (count - 1) * strides[0] + 1, *plane]),
-            strides=integers([1, strides[0], 1, 1, 1]),
-        ).result
+        ends = [batch, first + (count - 1) * strides[0] + 1, *plane]
+        planes = arrays.section(image, [0, first, 0, 0, 0], ends, [1, strides[0], 1, 1, 1])
         weights = arrays.section(kernel, [tap, 0, 0, 0, 0], [tap + 1, *window])
         operands = [
             arrays.reshape(planes, [batch * count, *plane]),

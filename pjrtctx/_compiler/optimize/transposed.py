@@ -45,8 +45,9 @@ def _rounded(kernel: list[int], factors: list[int]) -> list[int]:
 def _by_sub_pixels(op: Operation) -> Value:
     (image, kernel), factors = op.operands, listed(op, "lhs_dilation")
     *sizes, inputs, outputs = kernel.type.shape
-    rank, taps = len(factors), [-(-size // n) for size, n in zip(sizes, factors, strict=True)]
-    extra, none = [-size % n for size, n in zip(sizes, factors, strict=True)], [0] * (rank + 2)
+    rank, rounded = len(factors), _rounded(sizes, factors)
+    taps = [size // factor for size, factor in zip(rounded, factors, strict=True)]
+    extra, none = [new - old for new, old in zip(rounded, sizes, strict=True)], [0] * (rank + 2)
     kernel = arrays.pad(kernel, arrays.filled(0, kernel, []), [*extra, 0, 0], none, none)
     # Sub-pixel p of a pixel reads every tap whose index is factor - 1 - p, modulo the factor.
     split = arrays.reshape(

@@ -40,9 +40,8 @@ class Run:
         self.wants_arrays, self.threads = wants_arrays, threads
         self.reports: list[tuple[Contract, Buffer]] = []
         self.fresh: dict[int, Array] = {}  # the arrays that nobody else has, by their id
-        self.spares: dict[
-            int, tuple[list[Buffer], Buffer]
-        ] = {}  # the last for each pool, by its id
+        # The last result for each pool, by the pool's id.
+        self.spares: dict[int, tuple[list[Buffer], Buffer]] = {}
         self.latest: Sequence[Any] = ()
 
     def __enter__(self) -> Self:
