@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from oracles import onnx_runtime
-from support import export, floats
+from support import export, floats, lower
 
 from pjrtctx import CompileOptions
 from pjrtctx._compiler.gpu import attention, cudnn
@@ -207,3 +207,37 @@ def test_jaxs_attention(accelerator_or_cpu, calls, tmp_path, is_causal):
     model = accelerator_or_cpu.load(export(tmp_path / "m", attend, weights, x), weights=weights)
     np.testing.assert_allclose(model.run(x).astype("f"), attend(weights, x).astype("f"), atol=0.05)
     assert calls
+
+
+@pytest.mark.sampled(10)
+@pytest.mark.parametrize("seed", range(60))
+def test_axes_in_any_order(accelerator_or_cpu, calls, monkeypatch, seed):
+    import jax
+    import jax.numpy as jnp
+
+    random, sizes = np.random.default_rng(seed), {"m": 16, "n": 16, "d": 16}
+    sizes |= {letter: int(random.integers(1 if seed % 4 == 0 else 2, 4)) for letter in "bhg"}
+    monkeypatch.setattr(attention, "LEAST_CHOOSING", random.choice([0, math.inf]))
+
+    def shuffled(letters):
+        return "".join(random.permutation(list(letters)))
+
+    def array(letters, can_be_flat=False):
+        shape = [1 if can_be_flat and random.random() < 0.5 else sizes[n] for n in letters]
+        return random.standard_normal(shape, "f")
+
+    q, k, v, y = map(shuffled, ("bhgmd", "bhnd", "bhnd", "bhgmd"))
+    s = (shuffled("bhg") + "m" if seed % 4 else shuffled("bhgm")) + "n"
+    order = random.permutation(3)[: random.integers(4)]
+    inputs = array(q), array(k), array(v), array(s, True), array(s, True) < 1
+
+    def attend(queries, keys, values, bias, seen):
+        scores = jnp.einsum(f"{q},{k}->{s}", queries, keys / 2)
+        steps = lambda x: x / 3, lambda x: bias + x, lambda x: jnp.where(seen, x, -1e30)
+        for step in order:
+            scores = steps[step](scores)
+        return jnp.einsum(f"{s},{v}->{y}", jax.nn.softmax(scores), values * 3)
+
+    (result,) = accelerator_or_cpu.compile(lower(attend, *inputs)).run(*inputs)
+    np.testing.assert_allclose(result, attend(*inputs), atol=0.02, strict=True)
+    assert calls or seed % 4 == 0  # those need not be recognised

@@ -156,10 +156,10 @@ def _attention(
         order = [*shares.batch, *shares.free, *shares.contracted]
     elif not shares.lies_as(*shares[1:]):
         return None
-    q, k = _in_order(scores, order, list(written)), matmuls.sides(first)[1]
-    if others or not q or len(order) < 2 or first.block != second.block or 0 in written:
+    sides = _sides(scores, order, list(written))
+    if others or not sides or len(order) < 2 or first.block != second.block or 0 in written:
         return None
-    lengths = [written[axis] for axis in order]
+    (q, k), lengths = sides, [written[axis] for axis in order]
     items = lengths[0] if len(lengths) > 3 else 1
     shape = [items, math.prod(lengths[:-2]) // items, *lengths[-2:]]
     own_heads, keys, size = k.size(k.batch) // items, shape[3], q.size(q.contracted)
@@ -192,16 +192,24 @@ def _attention(
     )
 
 
-def _in_order(scores: _Scores, order: list[int], written: list[int]) -> Side | None:
-    """Returns the queries with their axes in `order`, which must move no other axis."""
-    q, result = matmuls.sides(scores.first)[0], scores.first.result.type.shape
+def _sides(scores: _Scores, order: list[int], written: list[int]) -> tuple[Side, Side] | None:
+    """Returns the queries and the keys, with their axes in the order that the shares have."""
+    (left, right), result = matmuls.sides(scores.first), scores.first.result.type.shape
     if not scores.transposition and order == sorted(order):
-        return q
+        return left, right
     moves = scores.transposition or range(len(result))
     if [result[axis] for axis in moves] != written:
         return None
-    axes, start = [moves[axis] for axis in order], len(q.batch)
-    free = axes[start : start + len(q.free)]
-    if [*axes[:start], *sorted(free), *axes[start + len(free) :]] != sorted(axes):
+    axes, count = [moves[axis] for axis in order], len(left.batch)
+    lefts = dict(enumerate(left.free, count))
+    rights = dict(enumerate(right.free, count + len(lefts)))
+    batch, free, last = axes[:count], axes[count:-1], axes[-1:]
+    (q, rows), (k, columns) = sorted(
+        [(left, lefts), (right, rights)], key=lambda x: last[0] in x[1]
+    )
+    if sorted(free) != list(rows) or last != list(columns):
         return None
-    return q._replace(free=[q.free[axis - start] for axis in free])
+    return (
+        q._replace(batch=[q.batch[at] for at in batch], free=[rows[at] for at in free]),
+        k._replace(batch=[k.batch[at] for at in batch]),
+    )
