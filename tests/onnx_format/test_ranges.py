@@ -1,6 +1,7 @@
 """One program for many sizes. The padding is poisoned, and ONNX Runtime has the exact answers."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -122,6 +123,39 @@ def test_waste_brings_a_tighter_program_without_a_stall(cpu, mean, monkeypatch):
         if thread.name == "pjrtctx-improve":
             thread.join()
     assert sorted(each.inputs[0].shape[0] for each in executables(model)) == [4, 1000]
+
+
+def test_a_model_works_where_no_thread_can_start(cpu, mean, monkeypatch):
+    """As for a worker that outlives the main thread."""
+
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    def work():
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        model = cpu.load(mean, buckets={"n": [4, 1000]})
+        return [model.run(floats(n, 16))[0] for n in (1000, 3, 3, 3)]
+
+    monkeypatch.setattr("pjrtctx._model.graph.stage.CPU_SECONDS", 1)
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(work)
+    for y in outcome.result():
+        np.testing.assert_allclose(y, floats(len(y), 16) @ WEIGHTS["m"], atol=1e-4)
+
+
+def test_another_thread_never_sees_a_launcher_that_ignores_the_shape(cpu, written, monkeypatch):
+    from pjrtctx._model.graph.stage import Stage
+
+    path = written("g (float[6] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }")
+    model, seen = cpu.load(path), []
+
+    def given(stage, *rest, real=Stage._given):
+        seen.append(stage.shortcuts)
+        return real(stage, *rest)
+
+    monkeypatch.setattr(Stage, "_given", given)
+    assert model.run(floats(6), I64([2, 3])).shape == (2, 3)
+    assert seen == [None, None]
 
 
 def test_an_operator_without_a_rule_gets_exact_sizes_and_is_named(agrees, written, cpu):
