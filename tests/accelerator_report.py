@@ -98,6 +98,7 @@ if __name__ == "__main__":
         XLA_PYTHON_CLIENT_PREALLOCATE="false",
         ORT_DISABLE_TELEMETRY="1",
         HF_HUB_OFFLINE="1",
+        PJRTCTX_UNPROVEN="1",
         OMP_NUM_THREADS="2",
         TORCHINDUCTOR_COMPILE_THREADS="2",
     )

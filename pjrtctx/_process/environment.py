@@ -1,4 +1,4 @@
-"""Variables that native libraries read as they start."""
+"""Environment variables, such as those that native libraries read as they start."""
 
 import os
 import threading
@@ -21,3 +21,8 @@ def default_variables(variables: Mapping[str, str]) -> Iterator[None]:
         finally:
             for name in added:
                 os.environ.pop(name, None)
+
+
+def allows_unproven() -> bool:
+    """Returns whether the user has turned on the paths that have never run on a real device."""
+    return os.environ.get("PJRTCTX_UNPROVEN") == "1"

@@ -11,6 +11,7 @@ from pathlib import Path
 from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.device import DeviceInfo
 from pjrtctx._drivers.interface import Client, DeviceFacts, Driver
+from pjrtctx._process.environment import allows_unproven
 from pjrtctx._targets import system
 from pjrtctx._targets.cuda_libraries import Libraries
 from pjrtctx._targets.gpu import Gpu
@@ -103,7 +104,7 @@ class Cuda(Gpu):
 
     def passes_for(self, device: DeviceInfo) -> tuple[str, ...]:
         has_attention = _numbers(device.capability or "0") >= OLDEST_FOR_ATTENTION
-        return (*self.passes, "cudnn") if has_attention else self.passes
+        return (*self.passes, "cudnn") if has_attention and allows_unproven() else self.passes
 
     def compile_overrides(self, options: CompileOptions) -> dict[str, XlaOverride]:
         overrides = super().compile_overrides(options)
