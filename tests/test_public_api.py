@@ -28,7 +28,10 @@ def test_a_released_command_keeps_its_flags(command):
 
 
 @pytest.mark.parametrize("trust_native", [False, True])
-@pytest.mark.parametrize("name", ["v1", "v1-native", "v1-weights", "v1-weights-native"])
+@pytest.mark.parametrize(
+    "name",
+    ["v1", "v1-native", "v1-weights", "v1-weights-native", "v2-native", "v2-weights-native"],
+)
 def test_released_bundles_open(cpu, name, trust_native):
     file, x = DATA / "bundles/weights.npz", floats(2, 16)
     given = None if "weights" in name else file
@@ -36,3 +39,10 @@ def test_released_bundles_open(cpu, name, trust_native):
     with np.load(file) as weights:
         expected = (x @ weights["w"] + weights["b"]) * 2
     np.testing.assert_allclose(model.run(x, scale=2.0)["y"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("trust_native", [False, True])
+def test_a_released_bundle_of_an_onnx_model_opens(cpu, trust_native):
+    model, x = cpu.load(DATA / "bundles/v2-onnx.pjrtx", trust_native=trust_native), floats(3, 16)
+    with np.load(DATA / "bundles/weights.npz") as weights:
+        np.testing.assert_allclose(model.run(x), x @ weights["w"] + weights["b"], atol=1e-4)
