@@ -58,7 +58,7 @@ def view(producer: Any) -> Array:
     """A producer's tensor on the host. One on an accelerator is asked for a copy."""
     try:
         if producer.__dlpack_device__()[0] in _HOST_TYPES:
-            capsule = _host_capsule(producer)
+            capsule = _capsule(producer)
         else:
             capsule = producer.__dlpack__(max_version=(1, 1), dl_device=HOST, copy=True)
         return _native.dlpack_import(capsule, _HOST_TYPES, _DTYPES)
@@ -74,7 +74,7 @@ def borrow(producer: Any, device: tuple[int, int], stream: int) -> Loan | None:
     try:
         if tuple(producer.__dlpack_device__()) != device:
             return None
-        capsule = producer.__dlpack__(stream=stream, max_version=(1, 1))
+        capsule = _capsule(producer, stream=stream)
         layout = _native.dlpack_import(capsule, device[:1], _DTYPES)  # the host must never read it
     except Exception:  # `view` tries again, and says what is wrong
         return None
@@ -84,11 +84,11 @@ def borrow(producer: Any, device: tuple[int, int], stream: int) -> Loan | None:
     )
 
 
-def _host_capsule(producer: Any) -> object:
+def _capsule(producer: Any, **stream: int) -> object:
     try:
-        return producer.__dlpack__(max_version=(1, 1))
+        return producer.__dlpack__(max_version=(1, 1), **stream)
     except TypeError:  # the protocol's way to find a producer from before version 1
-        return producer.__dlpack__()
+        return producer.__dlpack__(**stream)
 
 
 def _element(dtype: DType) -> tuple[int, int]:

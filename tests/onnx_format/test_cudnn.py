@@ -242,3 +242,46 @@ def test_axes_in_any_order(accelerator_or_cpu, calls, monkeypatch, seed):
     (result,) = accelerator_or_cpu.compile(lower(attend, *inputs)).run(*inputs)
     np.testing.assert_allclose(result, attend(*inputs), atol=0.02, strict=True)
     assert calls or seed % 4 == 0  # those need not be recognised
+
+
+Q, K, V = (floats(2, 2, 32, 32, seed=seed) for seed in range(3))
+IS_EARLY, IS_CAUSAL, BFLOAT16 = np.arange(32) < 20, np.tri(32, dtype=bool), ml_dtypes.bfloat16
+
+
+def with_tail(x, tail):
+    return np.where(IS_EARLY[:, None], x, np.float32(tail))
+
+
+def early(jnp, s, k):
+    return jnp.where(IS_EARLY, s / 6, -np.inf)
+
+
+EXTREMES = {
+    "NaN in hidden keys": (early, Q, with_tail(K, np.nan), V),
+    "large hidden keys": (early, *(x.astype("f2") for x in (Q, with_tail(K, 6e4), V))),
+    "large hidden values": (early, Q, K, with_tail(V, 1e12)),
+    "an infinite value": (early, Q, K, np.where((np.arange(32) == 1) & ~IS_CAUSAL[:, 1:2], np.inf, V)),
+    "a small scale": (lambda jnp, s, k: s / 6e7, Q * 3e3, K * 3e3, V),
+    "a large scale": (lambda jnp, s, k: s * 1e5, Q / 1e3, K / 1e3, V),
+    "wide queries": (lambda jnp, s, k: s / 6e5, Q * 1e5, K.astype("f2"), V.astype("f2")),
+    "a bias that cancels": (lambda jnp, s, k: 2 * s + (-k * k).sum(-1)[:, :, None], *(x.astype(BFLOAT16) for x in (Q / 4 + 0.7, K / 4 + 0.7, V))),
+    "a scaled mask on whole rows": (lambda jnp, s, k: (s + np.float32(-1e9) * ~IS_EARLY[:, None]) / 6, Q, K, V),
+    "a weak mask on whole rows": (lambda jnp, s, k: jnp.where(IS_CAUSAL, s / 6, -np.inf) + np.float32(-6e4) * IS_EARLY, Q, K, V),
+}  # fmt: skip
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", EXTREMES)
+def test_extreme_values(accelerator_or_cpu, calls, name):
+    import jax
+    import jax.numpy as jnp
+
+    adjust, *inputs = EXTREMES[name]
+
+    def attend(*operands):
+        q, k, v = (x.astype("f") for x in operands)
+        return jax.nn.softmax(adjust(jnp, q @ k.mT, k)) @ v
+
+    (result,) = accelerator_or_cpu.compile(lower(attend, *inputs)).run(*inputs)
+    np.testing.assert_allclose(result, attend(*inputs), atol=0.02)
+    assert calls

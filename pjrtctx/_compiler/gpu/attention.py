@@ -5,7 +5,15 @@ from collections.abc import Callable
 from functools import partial
 
 from pjrtctx._compiler.gpu import cudnn, pattern
-from pjrtctx._compiler.gpu.bias import Bias, broadcast_to, combine, compact, real_keys
+from pjrtctx._compiler.gpu.bias import (
+    Bias,
+    broadcast_to,
+    combine,
+    compact,
+    compare,
+    is_coarse,
+    real_keys,
+)
 from pjrtctx._compiler.gpu.operands import HALVES
 from pjrtctx._compiler.gpu.pattern import Attention
 from pjrtctx._compiler.ir import arrays, matmuls, mlir
@@ -37,7 +45,10 @@ def _suits(attention: Attention) -> bool:
 
 
 def _is_narrow(attention: Attention) -> bool:
-    return attention.k.element == attention.v.element != "f32"
+    """Returns whether cuDNN can take the operands in their own type, which the bias gets too."""
+    elements = {each.element for each in (attention.q, attention.k, attention.v)}
+    fits = all(is_coarse(each.bias) for each in attention.adjustments)
+    return elements == {"f16"} or (elements == {"bf16"} and fits)
 
 
 def _may_round(op: Operation) -> bool:
@@ -52,15 +63,19 @@ def _attend(attention: Attention) -> Value:
     """Returns the result in float32, with the axes [items, heads, queries, size]."""
     repeats = math.gcd(attention.k.repeats, attention.v.repeats)
     q, k, v = attention.q.array(), attention.k.array(repeats), attention.v.array(repeats)
-    if (is_real := real_keys(attention, v.type.shape, 2)) is not None:
-        k, v = (arrays.select(is_real, x, arrays.filled(0, x)) for x in (k, v))
-    v_unit = None
-    if _is_narrow(attention):
-        q = arrays.cast(q, attention.k.element)
-    else:
-        q, k, v, v_unit = _in_float16(*(arrays.cast(x, "f32") for x in (q, k, v)))
-    call = partial(cudnn.attend, k=k, v=v, scale=attention.scale, key_count=attention.key_count)
-    y = arrays.cast(_with_masks(attention, call, q) if attention.adjustments else call(q), "f32")
+    bias, is_narrow = Bias.of(attention) if attention.adjustments else None, _is_narrow(attention)
+    # A key that is not seen may hold anything, which cuDNN would add to or multiply by zero.
+    is_seen = real_keys(attention, v.type.shape, 2)
+    if bias and (not is_narrow or any(each.keeps is not None for each in attention.adjustments)):
+        is_seen = broadcast_to(bias.seen_keys(), v.type.shape)
+    if is_seen is not None:
+        k, v = (arrays.select(is_seen, x, arrays.filled(0, x)) for x in (k, v))
+    scale, v_unit = attention.scale, None
+    if not is_narrow:
+        q, k, v = (arrays.cast(x, "f32") for x in (q, k, v))
+        (q, k, v, v_unit), scale = _in_float16(combine("multiply", q, scale), k, v), 1
+    call = partial(cudnn.attend, k=k, v=v, scale=scale, key_count=attention.key_count)
+    y = arrays.cast(_with_masks(attention, bias, call, q) if bias else call(q), "f32")
     if v_unit is not None:
         y = combine("multiply", y, _for_each_head(v_unit, y))
     if attention.v.view.scale != 1:
@@ -83,8 +98,10 @@ def _in_float16(q: Value, k: Value, v: Value) -> tuple[Value, Value, Value, Valu
 
 
 def _unit(x: Value, largest: float) -> Value:
-    """Returns for each head the unit in which its largest element is `largest`."""
-    top = arrays.reduce(mlir.elementwise("abs", x), "maximum", 0, [2, 3])
+    """Returns for each head the unit in which its largest finite element is `largest`."""
+    sizes = mlir.elementwise("abs", x)
+    finite = arrays.select(compare("LT", sizes, math.inf), sizes, arrays.filled(0, x))
+    top = arrays.reduce(finite, "maximum", 0, [2, 3])
     top = arrays.reshape(top, [*x.type.shape[:2], 1, 1])
     return combine("maximum", combine("divide", top, largest), 1e-30)
 
@@ -95,8 +112,7 @@ def _for_each_head(unit: Value, like: Value) -> Value:
     return arrays.reshape(repeated, [items, wanted, 1, 1])
 
 
-def _with_masks(attention: Attention, call: Callable[..., Value], q: Value) -> Value:
-    bias = Bias.of(attention)
+def _with_masks(attention: Attention, bias: Bias, call: Callable[..., Value], q: Value) -> Value:
     narrow = arrays.cast(bias.array, str(q.type.element_type))
 
     def in_general() -> Value:

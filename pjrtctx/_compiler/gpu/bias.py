@@ -4,13 +4,14 @@ Each layer of a model builds the same operations, and they are merged afterwards
 """
 
 import math
+from functools import partial, reduce
 from itertools import chain
 from typing import NamedTuple
 
 import ml_dtypes
 
 from pjrtctx._compiler.gpu.operands import HALVES
-from pjrtctx._compiler.gpu.pattern import HIDDEN, Attention, number
+from pjrtctx._compiler.gpu.pattern import HIDDEN, Adjustment, Attention, number
 from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.mlir import Value, ir
 from pjrtctx._compiler.kernels import live
@@ -30,23 +31,30 @@ class Bias(NamedTuple):
 
     @staticmethod
     def of(attention: Attention) -> "Bias":
-        total, adjustments = _total(attention), attention.adjustments
-        if (is_real := real_keys(attention, total.type.shape, 3)) is not None:
-            total = arrays.select(is_real, total, arrays.filled(-math.inf, total))
-        top = arrays.reduce(total, "maximum", -math.inf, [3])
-        top = arrays.reshape(top, [*top.type.shape, 1])
+        adjustments = attention.adjustments
+        total, is_real = _total(attention, adjustments)
+        top = _top(total)
         shifted = combine("subtract", total, combine("maximum", top, _LOWEST["f32"]))
 
+        even = []
+        if selects := [each for each in adjustments if each.keeps is not None]:
+            even.append(compare("LE", _top(_total(attention, selects)[0]), HIDDEN))
         lowest = sum(_lowest(each.bias) * each.scale for each in adjustments)
-        selects = any(each.keeps is not None for each in adjustments)
-        limit = HIDDEN if selects else _ABSORBING
-        can_absorb = selects or not all(_is_float16(each.bias) for each in adjustments)
+        limit = _ABSORBING * min(each.scale for each in adjustments)
+        if lowest <= limit and any(_element(each.bias) != "f16" for each in adjustments):
+            even.append(compare("LE", top, limit))
         return Bias(
             combine("maximum", shifted, HIDDEN),
-            compare("LE", top, limit) if can_absorb and lowest <= limit else None,
+            reduce(partial(combine, "or"), even) if even else None,
             compare("EQ", top, -math.inf) if lowest < _LOWEST["f32"] else None,
             is_real,
         )
+
+    def seen_keys(self) -> Value:
+        """Returns whether any query sees a key, with the axes [items, 1, keys, 1]."""
+        items, *_, keys = self.array.type.shape
+        top = arrays.reduce(self.array, "maximum", -math.inf, [1, 2])
+        return compare("NE", arrays.reshape(top, [items, 1, keys, 1]), HIDDEN)
 
     def choice(self) -> Value:
         """Returns 0 if nothing is masked, 1 if just the later keys are, and otherwise 2."""
@@ -66,10 +74,10 @@ class Bias(NamedTuple):
         return arrays.reduce(arrays.cast(fails, "i32"), "maximum", 0, range(4))
 
 
-def _total(attention: Attention) -> Value:
-    """Returns what the adjustments would make of scores that are all zero."""
-    adjustments = attention.adjustments
-    parts = (x for each in adjustments for x in (each.bias, each.keeps) if x is not None)
+def _total(attention: Attention, adjustments: list[Adjustment]) -> tuple[Value, Value | None]:
+    """Returns what some adjustments make of scores that are all zero, and which keys are real."""
+    every = attention.adjustments
+    parts = (x for each in every for x in (each.bias, each.keeps) if x is not None)
     outer = zip(*(compact(x, attention).type.shape[:2] for x in parts), strict=True)
     shape = [*map(max, outer), *attention.shape[2:]]
     total = mlir.constant(0.0, ir.RankedTensorType.get(shape, ir.F32Type.get()))
@@ -80,7 +88,13 @@ def _total(attention: Attention) -> Value:
         else:
             choices = [total, broadcast_to(term, shape)][:: 1 if each.is_true else -1]
             total = arrays.select(broadcast_to(compact(each.keeps, attention), shape), *choices)
-    return total
+    if (is_real := real_keys(attention, shape, 3)) is not None:
+        total = arrays.select(is_real, total, arrays.filled(-math.inf, total))
+    return total, is_real
+
+
+def _top(x: Value) -> Value:
+    return arrays.reshape(arrays.reduce(x, "maximum", -math.inf, [3]), [*x.type.shape[:3], 1])
 
 
 def compact(value: Value, attention: Attention) -> Value:
@@ -124,6 +138,17 @@ def _lowest(value: Value, depth: int = 6) -> float:
     return lowest if lowest >= _LOWEST.get(str(value.type.element_type), 0) else -math.inf
 
 
-def _is_float16(value: Value) -> bool:
+def is_coarse(value: Value, depth: int = 6) -> bool:
+    """Returns whether a bias is only a mask, or already has no more digits than bfloat16."""
+    if number(value) is not None or _element(value) == "bf16":
+        return True
+    op = mlir.producer(arrays.spread(value)[0], "stablehlo.select", "stablehlo.convert")
+    return bool(op and depth and all(is_coarse(x, depth - 1) for x in list(op.operands)[-2:]))
+
+
+def _element(value: Value) -> str:
+    """Returns the type that a value had before it was widened to float32."""
     op = mlir.producer(arrays.spread(value)[0], "stablehlo.convert")
-    return arrays.has_type(op.operands[0] if op and arrays.has_type(value, "f32") else value, "f16")
+    return str(
+        (op.operands[0] if op and arrays.has_type(value, "f32") else value).type.element_type
+    )

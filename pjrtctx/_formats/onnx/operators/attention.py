@@ -334,6 +334,7 @@ def group_query_attention(
         )
 
     k, v = appended(past_k, k), appended(past_v, v)
+    q = q if context.translator.on_cpu else q.astype(k.dtype)  # so that cuDNN can take the cache
     live = (ranged(padded(x), [*x.shape[:2], total, x.shape[3]]) for x in (k, v))
     refuse(qk_output_with_sinks=int(qk_output == 2 and (sinks is not None or smooth_softmax > 0)))
     y = _attend(q, next(live), next(live), scale, adjust)
