@@ -36,7 +36,6 @@ class Cuda(Gpu):
     variable_prefixes = ("CUDA_", "NVIDIA_", "NCCL_", "TF_CUDA_", "TF_GPU_")
     dlpack_type = dlpack.CUDA
     ffi_platform = "CUDA"
-    passes = ("hoist", "grouping")
     device_files = ("dev/nvidia[0-9]*",)
     visibility_variables = ("CUDA_VISIBLE_DEVICES",)
     busy_words = "DEVICE_UNAVAILABLE|CONTEXT_ALREADY_IN_USE|busy or unavailable|OUT_OF_MEMORY"
@@ -103,8 +102,10 @@ class Cuda(Gpu):
         return {**super().variables(options), **waits}
 
     def passes_for(self, device: DeviceInfo) -> tuple[str, ...]:
+        if not allows_unproven():
+            return self.passes
         has_attention = _numbers(device.capability or "0") >= OLDEST_FOR_ATTENTION
-        return (*self.passes, "cudnn") if has_attention and allows_unproven() else self.passes
+        return (*self.passes, "grouping", *["cudnn"] * has_attention)
 
     def compile_overrides(self, options: CompileOptions) -> dict[str, XlaOverride]:
         overrides = super().compile_overrides(options)
