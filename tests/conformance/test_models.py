@@ -99,11 +99,12 @@ def test_a_deleted_weight_is_named(platform, affine_file):
 def test_saved_exports_give_their_frameworks_results(platform, version, name):
     folder = EXPORTS / version / name
     (path,) = (each for each in folder.glob("model.*") if each.suffix != ".safetensors")
-    too_new = jax.__version_info__ < (0, 12) and version == "jax-0.12.1"
+    oldest = {"solve": (0, 11), "symbolic-batch": (0, 11), "lowered-text": (0, 12)}.get(name, ())
+    too_new = jax.__version_info__ < oldest and version == "jax-0.12.1"
     if platform.target != "cpu" and name not in ("multi-platform", "lowered-text"):
         with pytest.raises(LoadError, match="exported for cpu"):
             platform.load(path)
-    elif too_new and name in ("solve", "symbolic-batch", "lowered-text"):
+    elif too_new:
         with pytest.raises(LoadError, match=r"(?s)jaxlib.*Upgrade jaxlib"):
             platform.load(path)
     else:

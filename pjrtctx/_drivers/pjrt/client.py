@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar
 
 from pjrtctx._drivers import _native, dlpack
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
 from pjrtctx._drivers.interface import Bound, Client, DeviceFacts, Launcher, Program
-from pjrtctx._drivers.pjrt import executables
+from pjrtctx._drivers.pjrt import executables, views
 from pjrtctx._drivers.pjrt.api import SLOTS, Api, address, ffi, read_values, text
 from pjrtctx._types.dtypes import ELEMENT_TYPES, Array
 from pjrtctx._types.errors import CompileError, ExecutionError, PlatformUnavailable
@@ -102,32 +101,15 @@ class PjrtClient(_native.Client, Client):
     def copy_in(self, producer: Any, device: Device) -> Buffer | None:
         if not self._streams or not device._dlpack or device._dlpack[0] != dlpack.CUDA:
             return None
-        call, handle = partial(self._api.call, raises=ExecutionError), self._devices[device._id]
+        api, handle = self._api, self._devices[device._id]
         with self.in_use():
-            asked = self._api.new("Stream_Get_Args", device=handle)
-            if error := self._streams.get_stream(asked):
-                raise ExecutionError(*self._api.take_status(error))
-            if not (loan := dlpack.borrow(producer, device._dlpack, asked.stream)):
+            stream = views.stream_of(api, self._streams, handle)
+            if not (loan := dlpack.borrow(producer, device._dlpack, stream)):
                 return None
-            memory = call("Device_DefaultMemory", device=handle).memory
-            view = call(
-                "Client_CreateViewOfDeviceBuffer",
-                client=self._handle,
-                device_buffer_ptr=ffi.cast("void *", loan.address),
-                dims=(dims := ffi.new("int64_t[]", loan.shape)),
-                num_dims=len(dims),
-                element_type=_ELEMENT_TYPES[loan.dtype],
-                device=handle,
-                memory=memory,
-                stream=asked.stream,
-                on_delete_callback=ffi.cast("void *", _native.idle_callback()),
-            ).buffer
-            try:
-                copy = call("Buffer_CopyToMemory", buffer=view, dst_memory=memory).dst_buffer
+            element = _ELEMENT_TYPES[loan.dtype]
+            with views.copying(api, self._handle, handle, stream, loan, element) as copy:
                 buffer: Buffer = self._adopt(address(copy), loan.shape, loan.dtype, device)
                 return buffer.wait()  # after which the producer may change its tensor
-            finally:
-                call("Buffer_Destroy", buffer=view)
 
     def bind(self, buffers: Sequence[Buffer]) -> object:
         specs = tuple((each.shape, each.dtype, each.device, 0, each, False) for each in buffers)
