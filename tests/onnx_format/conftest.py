@@ -45,11 +45,14 @@ def as_for_cuda(monkeypatch):
     """Lowers in this process, so that the translator can be told of another target."""
     from pjrtctx._formats.onnx import lowering
     from pjrtctx._process import helper
+    from pjrtctx._runtime.cache import Cache
 
     def translator(model, weights, ledger, platform, *rest, real=lowering.Translator):
         return real(model, weights, ledger, "cuda", *rest)
 
     monkeypatch.setattr(lowering, "Translator", translator)
+    for method in ("get", "put"):  # the cache's keys would take these programs for the CPU's own
+        monkeypatch.setattr(Cache, method, lambda *arguments: None)
     monkeypatch.setattr(
         helper,
         "call",

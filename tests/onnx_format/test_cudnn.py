@@ -89,7 +89,6 @@ def calls(accelerator_or_cpu, as_for_cuda, monkeypatch, caplog):
     monkeypatch.setenv("PJRTCTX_UNPROVEN", "1")
     monkeypatch.setattr(cudnn, "attend", attend)
     monkeypatch.setattr(attention, "LEAST_FLOAT32", 0)
-    monkeypatch.setattr(accelerator_or_cpu._backend.cache, "get", lambda key: None)
     if not is_real:
         monkeypatch.setattr(
             accelerator_or_cpu._backend.target, "passes", ("hoist", "grouping", "cudnn")

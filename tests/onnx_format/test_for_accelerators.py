@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from oracles import onnx_runtime
-from support import floats
+from support import REPOSITORY, floats
 
 from pjrtctx import CompileOptions
 
@@ -58,3 +58,19 @@ def test_a_cache_that_is_read_where_it_lies(cpu, written, monkeypatch, tmp_path,
     ((wanted, _),) = onnx_runtime(path, [feed])
     np.testing.assert_allclose(model.run(**feed)[0], wanted, atol=1e-5, strict=True)
     assert "transpose" not in next((tmp_path / "dump").rglob("*final.mlir")).read_text()
+
+
+@pytest.mark.parametrize("name", ["layer-norm-overflow", "rms-norm", "sum-overflow"])
+def test_a_norm_that_is_spelled_out_does_not_overflow(cpu, as_for_cuda, name):
+    folder = REPOSITORY / f"tests/data/onnx/wrong/float16-{name}"
+    with np.load(folder / "case.npz") as case:
+        y = cpu.load(folder / "model.onnx").run(case["in_x"])
+        np.testing.assert_allclose(y, case["out_y"], atol=2e-2, strict=True)
+
+
+def test_a_float32_result_of_a_narrow_operator_keeps_its_type(cpu, written, as_for_cuda):
+    text = """g (float16[2, 8] x) => (float16[] y, float[] mean) {
+        y, mean = LayerNormalization(x, scale)
+    }"""
+    _, mean = cpu.load(written(text, scale=np.ones(8, "f2"))).run(x := floats(2, 8).astype("f2"))
+    np.testing.assert_allclose(mean, x.mean(1, "f", keepdims=True), rtol=1e-6, strict=True)

@@ -26,19 +26,22 @@ def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def tolerances(case, wanted):
-    """The case's own, widened for bfloat16 as onnx's runner does, and for an inverse DFT."""
-    rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
+def tolerances(case, wanted, narrows):
+    """The case's own, widened for bfloat16 as onnx's runner does, and for an inverse DFT.
+
+    An accelerator `narrows` after each node, so a float16 result may be off by two last places.
+    """
+    rtol = max(case.rtol, {"bfloat16": 2**-6, "float16": 2**-9 * narrows}.get(wanted.dtype.name, 0))
     # NumPy computes `wanted` here, and on some processors it gets 2e-7 for an exact zero.
     atol = 1e-6 if "dft_inverse" in case.name else case.atol
     return {"rtol": rtol, "atol": atol}
 
 
-def compare(case, actual, wanted):
+def compare(case, actual, wanted, narrows):
     if isinstance(wanted, list) or wanted is None:
         assert type(actual) is type(wanted)
         for pair in zip(actual or (), wanted or (), strict=True):
-            compare(case, *pair)
+            compare(case, *pair, narrows)
         return
     wanted = np.asarray(as_array(wanted))
     wanted = wanted.astype(object) if wanted.dtype.kind == "U" else wanted
@@ -49,7 +52,12 @@ def compare(case, actual, wanted):
         np.testing.assert_array_equal(actual, wanted)
     else:
         wide = [each.astype(np.float64) for each in (actual, wanted)]
-        np.testing.assert_allclose(*wide, **tolerances(case, wanted))
+        np.testing.assert_allclose(*wide, **tolerances(case, wanted, narrows))
+
+
+def has_narrow_input(name):
+    types = {each.type.tensor_type.elem_type for each in CASES[name].model.graph.input}
+    return not types.isdisjoint((onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16))
 
 
 def with_ranges(model, room):
@@ -68,11 +76,21 @@ def with_ranges(model, room):
 @pytest.mark.parametrize("sizes", ["exact", "ranged"])
 def test_a_node_case(accelerator_or_cpu, tmp_path, name, sizes, monkeypatch):
     monkeypatch.setenv("PJRTCTX_POISON_PADDING", "all")
+    check(accelerator_or_cpu, tmp_path, name, sizes, narrows=accelerator_or_cpu.target != "cpu")
+
+
+@pytest.mark.sampled(10)
+@pytest.mark.parametrize("name", [*filter(has_narrow_input, CASES)])
+def test_a_narrow_node_case_as_it_is_written_for_cuda(cpu, as_for_cuda, tmp_path, name):
+    check(cpu, tmp_path, name, "exact", narrows=True)
+
+
+def check(platform, tmp_path, name, sizes, narrows):
     case, path = CASES[name], tmp_path / "model.onnx"
     graph, bounds = with_ranges(case.model, 3) if sizes == "ranged" else (case.model, None)
     path.write_bytes(graph.SerializeToString())
     try:
-        model = accelerator_or_cpu.load(path, buckets=bounds)
+        model = platform.load(path, buckets=bounds)
         every = [model.run(*map(as_array, inputs)) for inputs, _ in case.data_sets]
     except (LoadError, CompileError) as error:
         assert re.search("node|input or output", str(error))
@@ -82,4 +100,4 @@ def test_a_node_case(accelerator_or_cpu, tmp_path, name, sizes, monkeypatch):
         for pair in zip(
             results if isinstance(results, tuple) else [results], expected, strict=True
         ):
-            compare(case, *pair)
+            compare(case, *pair, narrows)

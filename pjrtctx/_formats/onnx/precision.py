@@ -1,7 +1,7 @@
 """Computes with float16 and bfloat16 in float32, so that nothing overflows on the way.
 
 On the CPU a result stays in float32 until it is cast or leaves the graph, as in ONNX Runtime. On an
-accelerator it is narrowed after each node, because that halves the traffic to memory.
+accelerator most are narrowed at once, because that halves the traffic to memory.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ import numpy as np
 from pjrtctx._formats.onnx.element_types import FLOAT32
 from pjrtctx._formats.onnx.operators.table import Operator
 from pjrtctx._formats.onnx.values import Value
+
+_GROWING = ("Pow", "ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceProd")
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,10 @@ def operands(
         return [narrowed(x) if at in (3, 4) else widened(x) for at, x in enumerate(inputs)]
     if kind in ("Append", "BitCast") or (operator and operator.is_structural):
         return list(map(narrowed, inputs))
-    stays_narrow = operator and (operator.is_movement or (operator.is_product and not on_cpu))
-    if stays_narrow and not any(isinstance(each, Widened) for each in inputs):
+    if operator and operator.is_product and not on_cpu:
+        is_mixed = not all(each is None or is_narrow(each) for each in inputs)
+        return list(map(held if is_mixed else narrowed, inputs))
+    if operator and operator.is_movement and not any(isinstance(each, Widened) for each in inputs):
         return list(inputs)
     return list(map(widened, inputs))
 
@@ -75,3 +79,16 @@ def labelled(results: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
         return list(results)
     dtype = np.dtype(getattr(first, "dtype", None))
     return [Widened(y, dtype) if getattr(y, "dtype", None) == FLOAT32 else y for y in results]
+
+
+def stays_wide(operator: Operator | None, node: Any, inputs: Sequence[Value]) -> bool:
+    """Returns whether a node's result must stay in float32 on an accelerator too.
+
+    A norm that is spelled out would overflow between its squares and its root.
+    """
+    kind = node.op_type
+    if kind in _GROWING or (kind == "Mul" and node.input[0] == node.input[1]):
+        return True
+    is_light = operator and (operator.is_elementwise or operator.is_movement)
+    carries_on = (is_light and kind != "Sqrt") or kind.startswith("Reduce")
+    return carries_on and any(isinstance(each, Widened) for each in inputs)

@@ -139,7 +139,10 @@ class Translator:
         if stated or (operator and operator.is_structural):
             return results
         results = precision.labelled(results, inputs)
-        return results if self.on_cpu else list(map(precision.narrowed, results))
+        if self.on_cpu or precision.stays_wide(operator, node, inputs):
+            return results
+        # A later result, such as a mean or a state, may be float32 by the operator's definition.
+        return [*map(precision.narrowed, results[:1]), *results[1:]]
 
     def _apply(self, node: Any, inputs: list[Value], scope: Scope, name: str) -> Sequence[Value]:
         given = {
