@@ -13,11 +13,11 @@ def errata():
     yield "| Trigger | Compilers | Targets | Report |"
     yield "|---|---|---|---|"
     for each in errata.ERRATA:
-        affected = [name for name, v in compilers.items() if each in errata.needed(v, on_cpu=True)]
+        affected = [name for name, v in compilers.items() if each in errata.needed(v, "cpu")]
         links = re.sub(
             r"(\S+)#(\d+)", r"[\1#\2](https://github.com/\1/issues/\2)", each.report
         ).replace(" ", ", ")
-        targets = "CPU" if each.cpu_only else "All"
+        targets = ", ".join(each.only_on) or "All"
         yield f"| {each.trigger} | {', '.join(affected)} | {targets} | {links} |"
 
 

@@ -135,7 +135,7 @@ def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Out
             del mlir.functions(module)["main"].attributes["pjrtctx.ranges"]
         xla_options: dict[str, XlaOverride] = {}
         for each in (module, *steps):
-            xla_options |= errata.apply(each, spec.stablehlo_version, on_cpu)
+            xla_options |= errata.apply(each, spec.stablehlo_version, spec.target)
         kernel_calls = profile.number_calls(module) if spec.instruction_set else ()
         dump("errata", module)
         if on_cpu and signature.device_count == 1:

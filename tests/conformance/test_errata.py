@@ -33,10 +33,13 @@ def test_a_known_fault(platform, name, as_weights):
         bound = sum(key.startswith("weight") for key in case) or "symbolic" not in name
     weights = inputs[:bound] if as_weights else []
     options = CompileOptions(optimize=as_weights)
+    if platform.target != "cpu" and name == "symbolic-composite":
+        pytest.skip("it was exported for the CPU alone")
     try:
         model = platform.load(path, weights=weights or None, options=options)
     except CompileError as error:
-        assert MAY_BE_REFUSED[name] in str(error)
+        is_for_cudnn = platform.target == "cuda" and name == "folded-integer-convolution"
+        assert ("integer convolution" if is_for_cudnn else MAY_BE_REFUSED[name]) in str(error)
         return
     results = model.run(*inputs[len(weights) :])
     for pair in zip(results if isinstance(results, tuple) else [results], expected, strict=True):

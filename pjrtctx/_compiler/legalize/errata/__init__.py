@@ -18,6 +18,7 @@ Version = tuple[int, ...]
 
 # The first version after the CPU plugin's, then those of two releases of jaxlib.
 AFTER_CPU_PLUGIN, JAXLIB_0_10_2, JAXLIB_0_12_2, NEVER = (1, 13, 4), (1, 17, 0), (1, 27, 4), (9999,)
+CPU, CPU_AND_GPUS = ("cpu",), ("cpu", "cuda", "rocm")
 
 
 class Erratum(NamedTuple):
@@ -25,7 +26,7 @@ class Erratum(NamedTuple):
     trigger: str
     operations: str  # the names of those that `rewrite` looks at
     rewrite: Callable[[Operation], None] | None = None
-    cpu_only: bool = False
+    only_on: tuple[str, ...] = ()  # the targets that have the fault, if not all do
     since: Version = ()
     fixed_in: Version = JAXLIB_0_12_2
     options: Mapping[str, XlaOverride] = {}  # for a fault that no rewrite can avoid
@@ -63,7 +64,7 @@ ERRATA = (
         "A scatter's index vectors are empty",
         "scatter",
         indexing.give_scatter_an_index,
-        cpu_only=True,
+        only_on=CPU_AND_GPUS,
     ),
     Erratum(
         "openxla/xla#48717 openxla/xla#48718",
@@ -82,7 +83,7 @@ ERRATA = (
         "An array is updated from its own elements, and then gains or loses an axis of size 1",
         "dynamic_update_slice scatter",
         indexing.finish_update,
-        cpu_only=True,
+        only_on=CPU,
     ),
     Erratum(
         "openxla/xla#34260",
@@ -130,7 +131,7 @@ ERRATA = (
         "A batched product of bfloat16 gives float32, which fails when it runs",
         "dot_general",
         arithmetic.widen_operands,
-        cpu_only=True,
+        only_on=CPU,
     ),
     Erratum(
         "openxla/stablehlo#2971",
@@ -169,21 +170,21 @@ ERRATA = (
         "float64 `log1p` has an argument near -0.41",
         "log_plus_one",
         arithmetic.accurate_log1p,
-        cpu_only=True,
+        only_on=CPU,
     ),
     Erratum(
         "jax-ml/jax#39707",
         "float64 `atanh` has an argument near 0.41 or -0.41",
         f"chlo.atanh {_FUNCTIONS}",
         arithmetic.accurate_atanh,
-        cpu_only=True,
+        only_on=CPU,
     ),
     Erratum(
         "openxla/xla#41122",
         "float32 `erf` of a large number stops short of 1",
         f"chlo.erf {_FUNCTIONS}",
         arithmetic.saturate_erf,
-        cpu_only=True,
+        only_on=CPU,
         fixed_in=JAXLIB_0_10_2,
     ),
     Erratum(
@@ -197,21 +198,21 @@ ERRATA = (
         "The softmax of a product has large or fully masked logits",
         "subtract",
         arithmetic.round_logits,
-        cpu_only=True,
+        only_on=CPU,
     ),
     Erratum(
         "openxla/xla#48160 openxla/xla#47370",
         "A sort's comparator has a reduction, an update or a loop (refused)",
         "sort",
         control.refuse_complex_comparator,
-        cpu_only=True,
+        only_on=CPU_AND_GPUS,
     ),
     Erratum(
         "openxla/xla#47374",
         "A reducer has a side effect (refused)",
         "outfeed infeed send recv",
         control.refuse_effect_in_reducer,
-        cpu_only=True,
+        only_on=CPU_AND_GPUS,
         fixed_in=NEVER,
     ),
     Erratum(
@@ -224,7 +225,7 @@ ERRATA = (
         "openxla/xla#48714 jax-ml/jax#39103 jax-ml/jax#40412 tensorflow/tensorflow#116992",
         "YNNPACK takes a large reduction, and loses NaNs, miscounts or crashes",
         "reduce reduce_window dot dot_general",
-        cpu_only=True,
+        only_on=CPU,
         since=AFTER_CPU_PLUGIN,
         options={
             "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,"
@@ -235,26 +236,27 @@ ERRATA = (
         "jax-ml/jax#39352",
         "`atan2` runs on 512-bit vectors",
         "atan2",
-        cpu_only=True,
+        only_on=CPU,
         since=AFTER_CPU_PLUGIN,
         options={"xla_cpu_prefer_vector_width": 256},
     ),
 )
 
 
-def needed(stablehlo_version: str | None, on_cpu: bool) -> list[Erratum]:
+def needed(stablehlo_version: str | None, target: str) -> list[Erratum]:
     """A compiler that reports no version gets every rewrite, and no option that it might lack."""
     version = tuple(map(int, (stablehlo_version or "0").split(".")))
-    return [e for e in ERRATA if e.since <= version < e.fixed_in and (on_cpu or not e.cpu_only)]
+    current = (each for each in ERRATA if each.since <= version < each.fixed_in)
+    return [each for each in current if target in each.only_on or not each.only_on]
 
 
-def apply(module: Module, stablehlo_version: str | None, on_cpu: bool) -> dict[str, XlaOverride]:
+def apply(module: Module, stablehlo_version: str | None, target: str) -> dict[str, XlaOverride]:
     """Rewrites `module`, and returns the XLA options that it must be compiled with."""
     by_name = defaultdict(list)
     for op in mlir.walk(module):
         by_name[op.name.removeprefix("stablehlo.")].append(op)
     options: dict[str, XlaOverride] = {}
-    for erratum in needed(stablehlo_version, on_cpu):
+    for erratum in needed(stablehlo_version, target):
         for op in (op for name in erratum.operations.split() for op in by_name[name]):
             options |= erratum.options
             if erratum.rewrite:
