@@ -13,7 +13,9 @@ def errata():
     yield "| Trigger | Compilers | Targets | Report |"
     yield "|---|---|---|---|"
     for each in errata.ERRATA:
-        affected = [name for name, v in compilers.items() if each in errata.needed(v, "cpu")]
+        target = (*each.only_on, "cpu")[0]
+        own = compilers.items() if target == "cpu" else list(compilers.items())[1:]
+        affected = [name for name, version in own if each in errata.needed(version, target)]
         links = re.sub(
             r"(\S+)#(\d+)", r"[\1#\2](https://github.com/\1/issues/\2)", each.report
         ).replace(" ", ", ")

@@ -18,7 +18,7 @@ Version = tuple[int, ...]
 
 # The first version after the CPU plugin's, then those of two releases of jaxlib.
 AFTER_CPU_PLUGIN, JAXLIB_0_10_2, JAXLIB_0_12_2, NEVER = (1, 13, 4), (1, 17, 0), (1, 27, 4), (9999,)
-CPU, CPU_AND_GPUS = ("cpu",), ("cpu", "cuda", "rocm")
+CPU, GPUS = ("cpu",), ("cuda", "rocm")
 
 
 class Erratum(NamedTuple):
@@ -30,6 +30,7 @@ class Erratum(NamedTuple):
     since: Version = ()
     fixed_in: Version = JAXLIB_0_12_2
     options: Mapping[str, XlaOverride] = {}  # for a fault that no rewrite can avoid
+    applies_to: Callable[[Operation], bool] = lambda op: True
 
 
 _WINDOWS, _INDEXED = (
@@ -64,7 +65,7 @@ ERRATA = (
         "A scatter's index vectors are empty",
         "scatter",
         indexing.give_scatter_an_index,
-        only_on=CPU_AND_GPUS,
+        only_on=CPU + GPUS,
     ),
     Erratum(
         "openxla/xla#48717 openxla/xla#48718",
@@ -205,14 +206,14 @@ ERRATA = (
         "A sort's comparator has a reduction, an update or a loop (refused)",
         "sort",
         control.refuse_complex_comparator,
-        only_on=CPU_AND_GPUS,
+        only_on=CPU + GPUS,
     ),
     Erratum(
         "openxla/xla#47374",
         "A reducer has a side effect (refused)",
         "outfeed infeed send recv",
         control.refuse_effect_in_reducer,
-        only_on=CPU_AND_GPUS,
+        only_on=CPU + GPUS,
         fixed_in=NEVER,
     ),
     Erratum(
@@ -240,6 +241,15 @@ ERRATA = (
         since=AFTER_CPU_PLUGIN,
         options={"xla_cpu_prefer_vector_width": 256},
     ),
+    Erratum(  # which comes last, because the rewrites above add barriers
+        "",
+        "A slice's start in a loop comes from the counter by way of an optimisation barrier",
+        "while",
+        only_on=GPUS,
+        fixed_in=NEVER,
+        options={"xla_disable_hlo_passes": "dynamic-slice-annotator"},
+        applies_to=control.has_barrier,
+    ),
 )
 
 
@@ -257,7 +267,8 @@ def apply(module: Module, stablehlo_version: str | None, target: str) -> dict[st
         by_name[op.name.removeprefix("stablehlo.")].append(op)
     options: dict[str, XlaOverride] = {}
     for erratum in needed(stablehlo_version, target):
-        for op in (op for name in erratum.operations.split() for op in by_name[name]):
+        named = (op for name in erratum.operations.split() for op in by_name[name])
+        for op in filter(erratum.applies_to, named):
             options |= erratum.options
             if erratum.rewrite:
                 with ir.InsertionPoint(op):
