@@ -62,7 +62,8 @@ def checked(value: Any, spec: TensorSpec, device: Device) -> Buffer | Array:
     if is_plain and fits(value.shape, spec):
         return value  # type: ignore[no-any-return]
     what = f"argument {spec.name!r}"
-    value = taken_on_device(value, device)
+    if not isinstance(value, Buffer):
+        value = taken_on_device(value, device)
     if not isinstance(value, Buffer) or value._is_split:
         return on_host(value, spec, what)
     check_buffer(value, what, device)
