@@ -131,10 +131,8 @@ def _lowest(value: Value, depth: int = 6) -> float:
     """Returns a number that no element is below."""
     if (only := number(value)) is not None:
         return min(only, 0)
-    op = mlir.producer(arrays.spread(value)[0], "stablehlo.select", "stablehlo.convert")
-    if op is None or not depth:
-        return -math.inf
-    lowest = min(_lowest(each, depth - 1) for each in list(op.operands)[-2:])
+    choices = _choices(value) if depth else []
+    lowest = min((_lowest(each, depth - 1) for each in choices), default=-math.inf)
     return lowest if lowest >= _LOWEST.get(str(value.type.element_type), 0) else -math.inf
 
 
@@ -142,8 +140,14 @@ def is_coarse(value: Value, depth: int = 6) -> bool:
     """Returns whether a bias is only a mask, or already has no more digits than bfloat16."""
     if number(value) is not None or _element(value) == "bf16":
         return True
+    choices = _choices(value) if depth else []
+    return bool(choices) and all(is_coarse(each, depth - 1) for each in choices)
+
+
+def _choices(value: Value) -> list[Value]:
+    """Returns the values that a selection or a conversion takes its elements from."""
     op = mlir.producer(arrays.spread(value)[0], "stablehlo.select", "stablehlo.convert")
-    return bool(op and depth and all(is_coarse(x, depth - 1) for x in list(op.operands)[-2:]))
+    return list(op.operands)[-2:] if op else []
 
 
 def _element(value: Value) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pjrtctx._compiler.gpu.operands import HALVES, Heads, factor_of
 from pjrtctx._compiler.ir import arrays, matmuls, mlir
 from pjrtctx._compiler.ir.matmuls import Side
-from pjrtctx._compiler.ir.mlir import Operation, Value, stablehlo
+from pjrtctx._compiler.ir.mlir import Operation, Value
 from pjrtctx._compiler.kernels import live, rows
 
 HIDDEN = -57344  # a score so low counts as masked; float16 and bfloat16 both hold this number
@@ -89,7 +89,7 @@ def _softmax(value: Value) -> _Softmax | None:
             value, key_count = op.operands[1], mask[1]
         elif arrays.splat(op.operands[1]) != 0:
             return None
-        elif _is_nan_test(op.operands[0], op.operands[2]):
+        elif arrays.is_nan_test(op.operands[0], op.operands[2]):
             value, clears_nan = op.operands[2], True
         elif last not in arrays.varying_axes(op.operands[0]):
             value, cleared_rows = op.operands[2], [*cleared_rows, op.operands[0]]
@@ -101,14 +101,6 @@ def _softmax(value: Value) -> _Softmax | None:
 def _only_restates(op: Operation) -> bool:
     is_kind = op.name in ("stablehlo.convert", "stablehlo.reshape")
     return is_kind and all(arrays.has_type(x, "f32", *HALVES) for x in (*op.operands, op.result))
-
-
-def _is_nan_test(condition: Value, x: Value) -> bool:
-    test = mlir.producer(condition, "stablehlo.compare")
-    if not test or set(test.operands) != {x}:
-        return False
-    direction = stablehlo.ComparisonDirectionAttr(test.attributes["comparison_direction"])
-    return bool(direction.value == "NE")
 
 
 def _scores(value: Value, scale: float = 1, depth: int = 24) -> _Scores | None:

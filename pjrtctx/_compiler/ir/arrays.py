@@ -167,6 +167,11 @@ def select(condition: Value, chosen: Value, other: Value) -> Value:
     return mlir.create("stablehlo.select", [condition, chosen, other], [chosen.type]).result
 
 
+def is_nan_test(condition: Value, x: Value) -> bool:
+    test = mlir.producer(condition, "stablehlo.compare")
+    return bool(test and set(test.operands) == {x} and mlir.direction(test) == "NE")
+
+
 def splat(value: Value) -> float | None:
     """The number in every element of `value`, if it is plainly a real constant."""
     while op := mlir.producer(value, *MOVES):

@@ -204,6 +204,11 @@ def compare(direction: str, left: Value, right: Value) -> Value:
     return create("stablehlo.compare", [left, right], [type], comparison_direction=how).result
 
 
+def direction(comparison: Operation) -> str:
+    attribute = comparison.attributes["comparison_direction"]
+    return str(stablehlo.ComparisonDirectionAttr(attribute).value)
+
+
 def convert(value: Value, type: Type) -> Value:
     return value if value.type == type else create("stablehlo.convert", [value], [type]).result
 

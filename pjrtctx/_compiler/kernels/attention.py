@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pjrtctx._compiler.ir import arrays, matmuls, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
-from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
+from pjrtctx._compiler.ir.mlir import Operation, Value, ir
 from pjrtctx._compiler.kernels import call, epilogue, live, rows
 from pjrtctx._compiler.kernels.expressions import Fields, bits
 from pjrtctx._compiler.kernels.live import Span
@@ -116,10 +116,9 @@ def _without_nan(x: Value) -> Value | None:
     users = set(mlir.users(x))
     choice = next((op for op in users if op.name == "stablehlo.select"), None)
     test = choice and mlir.producer(choice.operands[0], "stablehlo.compare")
-    if not choice or not test or users != {choice, test} or set(test.operands) != {x}:
+    if not choice or not test or users != {choice, test}:
         return None
-    direction = stablehlo.ComparisonDirectionAttr(test.attributes["comparison_direction"]).value
-    is_match = direction == "NE" and arrays.splat(choice.operands[1]) == 0
+    is_match = arrays.is_nan_test(test.result, x) and arrays.splat(choice.operands[1]) == 0
     return choice.result if is_match and len(mlir.users(test.result)) == 1 else None
 
 

@@ -6,7 +6,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from pjrtctx._compiler.ir import arrays, mlir, rounding
-from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
+from pjrtctx._compiler.ir.mlir import Operation, Value, ir
 from pjrtctx._compiler.kernels import expressions, live
 from pjrtctx._compiler.kernels.expressions import Fields, Node
 
@@ -114,7 +114,7 @@ def _name(op: Operation) -> str:
     if op.name == "stablehlo.compare" and "TOTALORDER" not in str(
         mlir.attribute(op, "compare_type")
     ):
-        return str(stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"]).value)
+        return mlir.direction(op)
     return str(op.name.removeprefix("stablehlo."))
 
 

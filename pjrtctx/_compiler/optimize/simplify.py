@@ -9,7 +9,7 @@ import numpy as np
 
 from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis, operations_in_order
-from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
+from pjrtctx._compiler.ir.mlir import Operation, Value, ir
 from pjrtctx._compiler.kernels import rows
 
 _FOLDED: dict[str, Callable[..., Any]] = {
@@ -58,9 +58,7 @@ def _choose(op: Operation) -> Value | None:
     condition = mlir.producer(arrays.spread(op.operands[0])[0], "stablehlo.compare")
     if condition is None or not (numbers := _numbers(condition)) or not all(numbers[:1]):
         return None
-    direction = stablehlo.ComparisonDirectionAttr(
-        condition.attributes["comparison_direction"]
-    ).value
+    direction = mlir.direction(condition)
     return (
         op.operands[1 if _COMPARISONS[direction](*numbers) else 2]
         if direction in _COMPARISONS

@@ -100,7 +100,7 @@ def keep_overflow(op: Operation) -> None:
 
 def compare_parts(op: Operation) -> None:
     """Compares the real parts or, where those are equal, the imaginary parts."""
-    direction = stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"]).value
+    direction = mlir.direction(op)
     element = op.operands[0].type.element_type
     if not isinstance(element, ir.ComplexType) or direction in ("EQ", "NE"):
         return
