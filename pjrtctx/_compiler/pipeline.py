@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pjrtctx._compiler import planning
-from pjrtctx._compiler.gpu import attention, grouping
+from pjrtctx._compiler.gpu import attention, grouping, libraries
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.constants import (
     ConstantAnalysis,
@@ -44,7 +44,6 @@ from pjrtctx._compiler.optimize import (
 )
 from pjrtctx._compiler.spec import CompileSpec, Lowered, ProgramInfo
 from pjrtctx._types.errors import ArgumentError, CompileError
-from pjrtctx._types.options import XlaOverride
 from pjrtctx._types.spec import Signature
 
 
@@ -62,7 +61,7 @@ def _use_kernel(kernel: Kernel, main: Operation, constants: ConstantAnalysis) ->
             kernel.rewrite(op, constants)
 
 
-_FOR_GPUS = {"cudnn", "grouping"}  # which also help a program that has no weights
+_FOR_GPUS = {"cudnn", "grouping", "libraries"}  # which also help a program that has no weights
 _MATMULS = ("stablehlo.dot", "stablehlo.dot_general")
 OPTIMIZATIONS = (
     Pass("loops", "hoist", ("stablehlo.while",), loops.apply),
@@ -82,6 +81,10 @@ OPTIMIZATIONS = (
     Pass("cudnn", "cudnn", _MATMULS, attention.apply),
     Pass("grouping", "grouping", _MATMULS, grouping.apply),
     Pass("caches", "hoist", ("stablehlo.dynamic_update_slice",), matmuls.read_in_place),
+    Pass("store-weights", "libraries", _MATMULS, libraries.store_weights),
+    Pass("store-filters", "filters", ("stablehlo.convolution",), libraries.store_filters),
+    Pass("inputs-once", "libraries", _MATMULS, libraries.compute_inputs_once),
+    Pass("single-rows", "libraries", _MATMULS, libraries.keep_single_rows),
     Pass("store-by-row", "matrices", _MATMULS, matmuls.store_by_row),
 )
 
@@ -133,7 +136,8 @@ def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Out
         plan, steps, constants = _optimize(module, spec, dump)
         if lowered.contract:
             del mlir.functions(module)["main"].attributes["pjrtctx.ranges"]
-        xla_options: dict[str, XlaOverride] = {}
+        is_tuned = "libraries" in spec.passes and signature.device_count == 1
+        xla_options = libraries.xla_options(module) if is_tuned else {}
         for each in (module, *steps):
             xla_options |= errata.apply(each, spec.stablehlo_version, spec.target)
         kernel_calls = profile.number_calls(module) if spec.instruction_set else ()

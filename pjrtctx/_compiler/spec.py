@@ -93,7 +93,7 @@ class ProgramInfo:
     sites: tuple[Site, ...]  # if there are any, the next input takes the number of the run
     calls: Mapping[str, bool]  # the other custom calls, and whether they follow XLA FFI
     plan: WeightPlan
-    xla_options: Mapping[str, XlaOverride]  # that work around the compiler's faults
+    xla_options: Mapping[str, XlaOverride]  # that tune the compiler, or work around its faults
     kernel_calls: tuple[KernelCall, ...]  # the last entry stands for the end of the program
     convolves: bool = False
     contract: Contract | None

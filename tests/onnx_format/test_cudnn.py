@@ -86,7 +86,6 @@ def calls(accelerator_or_cpu, as_for_cuda, monkeypatch, caplog):
         made.append(rest)
         return inner(*operands, **rest)
 
-    monkeypatch.setenv("PJRTCTX_UNPROVEN", "1")
     monkeypatch.setattr(cudnn, "attend", attend)
     monkeypatch.setattr(attention, "LEAST_FLOAT32", 0)
     if not is_real:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
-from pjrtctx._compiler.ir.mlir import Operation, Value, stablehlo
+from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
 
 NAMES = ("stablehlo.dot", "stablehlo.dot_general")
 
@@ -45,6 +45,11 @@ class Side(NamedTuple):
         batch, free, contracted = ([place_of[axis] for axis in axes] for axes in self[1:])
         return Side(value, batch, free, contracted)
 
+    def stored_as(self, *groups: list[int]) -> "Side":
+        """Returns the same operand, read from a transpose that has the axes in this order."""
+        order = [axis for group in groups for axis in group]
+        return self.moved(arrays.transpose(self.value, order), arrays.inverse(order))
+
     def untransposed(self) -> "Side":
         return self.moved(*arrays.untransposed(self.value))
 
@@ -72,3 +77,19 @@ def is_only_multiplied(value: Value) -> bool:
         op.name in NAMES and op.operands[0] != value and sides(op)[1] == sides(first)[1]
         for op in users
     )
+
+
+def product(op: Operation, left: Side, right: Side, swapped: bool = False) -> Value:
+    """Returns a matmul of other operands, with the precision and the element type of `op`."""
+    parts = (left, left.batch), (left, left.free), (right, right.free)
+    shape = [side.value.type.shape[axis] for side, axes in parts for axis in axes]
+    axes = stablehlo.DotDimensionNumbers.get(
+        left.batch, right.batch, left.contracted, right.contracted
+    )
+    operands, type = [left.value, right.value], arrays.shaped(op.result, shape)
+    new = mlir.create("stablehlo.dot_general", operands, [type], dot_dimension_numbers=axes)
+    if precisions := list(mlir.attribute(op, "precision_config") or ()):
+        new.attributes["precision_config"] = ir.ArrayAttr.get(
+            precisions[::-1] if swapped else precisions
+        )
+    return new.result

@@ -22,6 +22,8 @@ def is_rounded(value: Value) -> bool:
     """Returns whether a difference in the last bit of `value` could grow into a whole step."""
     pending, seen = mlir.users(value), set[Operation]()
     for op in pending:
+        if op.name == "stablehlo.compare" and op.operands[0] == op.operands[1]:  # a test for NaN
+            continue
         if op.name in _STEPS or _converts_to_integer(op):
             return True
         if op.name in _EXACT and op not in seen and len(seen) < MAX_USERS:

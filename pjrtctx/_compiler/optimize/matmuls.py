@@ -3,7 +3,7 @@
 from pjrtctx._compiler.ir import arrays, matmuls, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side, sides
-from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
+from pjrtctx._compiler.ir.mlir import Operation, Value, ir
 
 
 def normalize(main: Operation, constants: ConstantAnalysis) -> None:
@@ -12,9 +12,9 @@ def normalize(main: Operation, constants: ConstantAnalysis) -> None:
         left, right = sides(op)
         with ir.InsertionPoint(op):
             if right.value in constants:
-                mlir.replace(op, [_matmul(op, left, _untransposed(right))])
+                mlir.replace(op, [matmuls.product(op, left, _untransposed(right))])
             elif left.value in constants:
-                swapped = _matmul(op, right, _untransposed(left), swapped=True)
+                swapped = matmuls.product(op, right, _untransposed(left), swapped=True)
                 batch, middle = len(left.batch), len(left.batch) + len(right.free)
                 order = [*range(batch), *range(middle, swapped.type.rank), *range(batch, middle)]
                 mlir.replace(op, [arrays.transpose(swapped, order)])
@@ -35,10 +35,9 @@ def store_by_row(main: Operation, constants: ConstantAnalysis) -> None:
     for op in replaceable:
         left, right = sides(op)
         if not right.lies_as(right.batch, right.contracted, right.free):
-            order = [*right.batch, *right.contracted, *right.free]
             with ir.InsertionPoint(op):
-                stored = right.moved(arrays.transpose(right.value, order), arrays.inverse(order))
-                mlir.replace(op, [_matmul(op, left, stored)])
+                stored = right.stored_as(right.batch, right.contracted, right.free)
+                mlir.replace(op, [matmuls.product(op, left, stored)])
 
 
 def read_in_place(main: Operation, constants: ConstantAnalysis) -> None:
@@ -56,7 +55,7 @@ def read_in_place(main: Operation, constants: ConstantAnalysis) -> None:
                 cache = arrays.reshape(source, [right.value.type.shape[axis] for axis in order])
                 stored = right.moved(cache, arrays.inverse(order))
                 if stored.free == sorted(stored.free):  # or the result would change
-                    mlir.replace(op, [_matmul(op, left, stored)])
+                    mlir.replace(op, [matmuls.product(op, left, stored)])
 
 
 def _is_cache(value: Value) -> bool:
@@ -72,18 +71,3 @@ def _ordinary(main: Operation, constants: ConstantAnalysis) -> list[Operation]:
 def _untransposed(side: Side) -> Side:
     moved = side.untransposed()
     return moved if moved.free == sorted(moved.free) else side  # or the result would change
-
-
-def _matmul(op: Operation, left: Side, right: Side, swapped: bool = False) -> Value:
-    parts = (left, left.batch), (left, left.free), (right, right.free)
-    shape = [side.value.type.shape[axis] for side, axes in parts for axis in axes]
-    axes = stablehlo.DotDimensionNumbers.get(
-        left.batch, right.batch, left.contracted, right.contracted
-    )
-    operands, type = [left.value, right.value], arrays.shaped(op.result, shape)
-    new = mlir.create("stablehlo.dot_general", operands, [type], dot_dimension_numbers=axes)
-    if precisions := list(mlir.attribute(op, "precision_config") or ()):
-        new.attributes["precision_config"] = ir.ArrayAttr.get(
-            precisions[::-1] if swapped else precisions
-        )
-    return new.result

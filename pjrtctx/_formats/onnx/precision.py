@@ -15,6 +15,8 @@ from pjrtctx._formats.onnx.operators.table import Operator
 from pjrtctx._formats.onnx.values import Value
 
 _GROWING = ("Pow", "ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceProd")
+# These round only once in any case, and an accelerator's library can add them to a product.
+_EPILOGUES = ("Add", "Relu")
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ def operands(
     if operator and operator.is_product and not on_cpu:
         is_mixed = not all(each is None or is_narrow(each) for each in inputs)
         return list(map(held if is_mixed else narrowed, inputs))
-    if operator and operator.is_movement and not any(isinstance(each, Widened) for each in inputs):
+    stays_narrow = (operator and operator.is_movement) or (kind in _EPILOGUES and not on_cpu)
+    if stays_narrow and not any(isinstance(each, Widened) for each in inputs):
         return list(inputs)
     return list(map(widened, inputs))
 

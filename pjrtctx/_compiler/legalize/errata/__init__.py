@@ -148,6 +148,22 @@ ERRATA = (
         fixed_in=NEVER,
     ),
     Erratum(
+        "",
+        "The operands of an integer product come from arithmetic",
+        "dot dot_general",
+        arithmetic.store_integer_operands,
+        only_on=GPUS,
+        fixed_in=NEVER,
+    ),
+    Erratum(
+        "",
+        "A float32 quotient or root is rounded or compared, and the device only approximates it",
+        "divide sqrt",
+        arithmetic.round_exactly,
+        only_on=("cuda",),
+        fixed_in=NEVER,
+    ),
+    Erratum(
         "openxla/xla#46628 openxla/xla#41784",
         "A signed square, power or absolute value overflows",
         "multiply power abs",
@@ -206,7 +222,15 @@ ERRATA = (
         "A sort's comparator has a reduction, an update or a loop (refused)",
         "sort",
         control.refuse_complex_comparator,
-        only_on=CPU + GPUS,
+        only_on=CPU,
+    ),
+    Erratum(
+        "",
+        "A sort's comparator has a reduction, an update or a loop (refused)",
+        "sort",
+        control.refuse_complex_comparator,
+        only_on=GPUS,
+        fixed_in=NEVER,
     ),
     Erratum(
         "openxla/xla#47374",
@@ -257,6 +281,7 @@ def needed(stablehlo_version: str | None, target: str) -> list[Erratum]:
     """A compiler that reports no version gets every rewrite, and no option that it might lack."""
     version = tuple(map(int, (stablehlo_version or "0").split(".")))
     current = (each for each in ERRATA if each.since <= version < each.fixed_in)
+    current = (each for each in current if stablehlo_version or not each.options)
     return [each for each in current if target in each.only_on or not each.only_on]
 
 

@@ -82,6 +82,28 @@ def keep_divisor(op: Operation) -> None:
         barriers.hide_operand(op, 1)
 
 
+def round_exactly(op: Operation) -> None:
+    """A GPU's float32 quotient or root may be two places off. float64's rounds to the right one.
+
+    LLVM would narrow the plain operation again, so a multiplication comes after it.
+    """
+    if _is_static(op.result, "f32") and rounding.is_rounded(op.result):
+        a, *divisor = (arrays.cast(each, "f64") for each in op.operands)
+        if divisor:
+            wide = elementwise("multiply", a, elementwise("divide", filled(1, a), *divisor))
+        else:
+            root = elementwise("sqrt", elementwise("multiply", a, filled(4, a)))
+            wide = elementwise("multiply", root, filled(0.5, a))
+        op.result.replace_all_uses_with(arrays.cast(wide, "f32"))
+
+
+def store_integer_operands(op: Operation) -> None:
+    """The kernel would also do that arithmetic on the zeros that fill up its last tile."""
+    for index, operand in enumerate(op.operands):
+        if isinstance(operand.type.element_type, ir.IntegerType) and mlir.producer(operand):
+            barriers.hide_operand(op, index)
+
+
 def hide_sign(op: Operation) -> None:
     """XLA takes these for non-negative, but they wrap around."""
     element = op.result.type.element_type

@@ -1,6 +1,7 @@
 """Optimisation barriers, which keep XLA's simplifiers from seeing through a value.
 
-The CPU's compiler removes them before it fuses operations, so there they cost nothing.
+The CPU's compiler removes them before it fuses operations, so there they cost nothing. A GPU
+stores the value.
 """
 
 from collections.abc import Iterator
