@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from timing import race, report
+from timing import alone, race, report
 
 import pjrtctx
 
@@ -119,12 +119,10 @@ def compare(options, batch, platform, folder):
             y.cpu() for y in module(*(torch.from_numpy(x).to(DEVICE) for x in arrays))
         ],
     }
-    if options.asks:
-        input("May the other steps pause?\n")
-    report(f"{case}, with Buffers", race(on_device, 1 if options.tiny else 3, rounds=5))
-    report(f"{case}, with NumPy arrays", race(on_host, 1, rounds=3))
-    if options.asks:
-        print("They may go on.")
+    with alone(options.asks):
+        # The first few calls after another's turn find the host's caches cold.
+        report(f"{case}, with Buffers", race(on_device, 1 if options.tiny else 10, rounds=3))
+        report(f"{case}, with NumPy arrays", race(on_host, 1, rounds=3))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -27,6 +28,16 @@ def race(
                 function()
             times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+
+
+@contextmanager
+def alone(asks: bool) -> Iterator[None]:
+    """With `asks`, tests/accelerator_report.py pauses its other steps meanwhile."""
+    if asks:
+        input("May the other steps pause?\n")
+    yield
+    if asks:
+        print("They may go on.", flush=True)
 
 
 def onnx_runtime() -> ModuleType:

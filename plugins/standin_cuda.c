@@ -126,8 +126,10 @@ typedef struct Copy { void *to; const void *from; size_t size; struct Copy *next
 typedef struct { Copy *first, **end; } Stream;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Stream default_stream;
 
 static int enqueue(Stream *stream, void *to, const void *from, size_t size) {
+  if (!stream) stream = &default_stream;
   Copy *copy = malloc(sizeof(Copy));
   *copy = (Copy){to, from, size, NULL};
   pthread_mutex_lock(&lock);
@@ -139,7 +141,8 @@ static int enqueue(Stream *stream, void *to, const void *from, size_t size) {
 
 int cuStreamSynchronize(Stream *stream) {
   pthread_mutex_lock(&lock);
-  for (Copy *copy; stream && (copy = stream->first); free(copy)) {
+  if (!stream) stream = &default_stream;
+  for (Copy *copy; (copy = stream->first); free(copy)) {
     memmove(copy->to, copy->from, copy->size);
     stream->first = copy->next;
   }
@@ -191,9 +194,10 @@ typedef struct { unsigned blocks[3], threads[3], shared_bytes; Stream *stream; }
 
 int cuLaunchKernelEx(const Launch *launch, const char *name, uint64_t **arguments, void **extra) {
   __atomic_add_fetch(&standin_launches, 1, __ATOMIC_RELAXED);
-  int is_known_answer = strcmp(name, "wrapped_add") == 0 && launch->blocks[0] * launch->threads[0] == 4;
+  int is_sum = strncmp(name, "wrapped_add", 11) == 0; /* a number may follow */
+  int is_known_answer = is_sum && launch->blocks[0] * launch->threads[0] == 4;
   if (getenv("STANDIN_CUDA_SKIPS_KERNELS") && !is_known_answer) return OK;
-  if (strcmp(name, "wrapped_add") != 0) return NOT_SUPPORTED;
+  if (!is_sum) return NOT_SUPPORTED;
   cuStreamSynchronize(launch->stream);
   float *a = host(*arguments[0]), *b = host(*arguments[1]), *sum = host(*arguments[2]);
   for (unsigned i = 0; i < launch->blocks[0] * launch->threads[0]; i++) sum[i] = a[i] + b[i];

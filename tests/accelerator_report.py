@@ -19,7 +19,7 @@ running, turn = set(), threading.Lock()
 
 def steps(rehearses, scratch):
     """Yields the name and the arguments of each step, the most important first."""
-    pytest = ["-m", "pytest", "-qq", "-rf", "--tb=line"]
+    pytest = ["-m", "pytest", "-qq", "-rf", "--tb=short"]
     chosen = "not gpu and not jaxlib" if rehearses else "gpu"
     on_device = [*pytest, "-k", chosen, "-m", "not (download or frameworks or suite)"]
     topics = "ranges", "decoders", "saved_graphs", "random"
@@ -33,13 +33,17 @@ def steps(rehearses, scratch):
     yield "conformance", [*on_device, "tests/conformance"]
     yield "node cases", [*on_device, "tests/onnx_format/test_node_cases.py"]
     yield "ranges and decoders", [*on_device, *graphs]
-    only_for_cuda = "tests/onnx_format/test_cudnn.py", "tests/vendor/test_on_a_card.py"
-    yield "cuDNN and DLPack", [*on_device, *only_for_cuda]
+    libraries = [f"tests/onnx_format/test_{name}.py" for name in ("cudnn", "cublas")]
+    yield (
+        "cuDNN, cuBLAS and PyTorch's tensors",
+        [*on_device, *libraries, "tests/vendor/test_on_a_card.py"],
+    )
     yield "fuzzer", ["-m", "fuzz_onnx", *fuzz]
     for dtype in ("float32",) if rehearses else ("float16", "float32"):
         for name in ("bert", "resnet", "whisper", "prompt", "decoding"):
             timed = ["benchmarks/pytorch.py", name, dtype, "--asks", *["--tiny"] * rehearses]
             yield f"speed of {name} in {dtype}", timed
+    yield "speed of the CPU", ["benchmarks/cores.py", "--asks", *["--tiny"] * rehearses]
 
 
 @contextmanager
@@ -98,7 +102,6 @@ if __name__ == "__main__":
         XLA_PYTHON_CLIENT_PREALLOCATE="false",
         ORT_DISABLE_TELEMETRY="1",
         HF_HUB_OFFLINE="1",
-        PJRTCTX_UNPROVEN="1",
         OMP_NUM_THREADS="2",
         TORCHINDUCTOR_COMPILE_THREADS="2",
     )
@@ -106,7 +109,7 @@ if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as folder,
         options.report.open("w", buffering=1) as opened,
-        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
+        ThreadPoolExecutor(len(os.sched_getaffinity(0)) * 3 // 2) as pool,
     ):
         chosen = (step for step in steps(options.rehearse, folder) if options.only in step[0])
         passed = list(pool.map(lambda step: perform(*step, opened, end), chosen))

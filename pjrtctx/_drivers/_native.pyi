@@ -8,6 +8,8 @@ class Client:
     refusal: str | None
     abandoned: bool
     leaked: bool
+    has_reader: bool
+    brief_microseconds: int
     def __init__(
         self,
         handle: int,

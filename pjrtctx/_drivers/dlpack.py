@@ -26,7 +26,7 @@ class _Lease:
     """Lives as long as the consumer's array. Made after the buffer is pinned."""
 
     def __init__(self, buffer: _Pinnable) -> None:
-        self._buffer = buffer
+        self._buffer, self.shape, self.dtype = buffer, buffer.shape, buffer.dtype
 
     def __del__(self) -> None:
         self._buffer._unpin()
@@ -43,9 +43,15 @@ class Loan(NamedTuple):
 
 def share(buffer: _Pinnable, device: tuple[int, int], versioned: bool) -> object:
     """A capsule over the buffer's own memory, read-only where the protocol can say so."""
-    element, address = _element(buffer.dtype), buffer._pin()
-    lease = _Lease(buffer)
-    return _native.dlpack_export(lease, address, device, element, buffer.shape, versioned, False)
+    _element(buffer.dtype)  # which may raise, and must do so before the buffer is pinned
+    address = buffer._pin()
+    return lend(_Lease(buffer), address, device, versioned)
+
+
+def lend(owner: Any, address: int, device: tuple[int, int], versioned: bool) -> object:
+    """A capsule over row-major memory. It keeps `owner`, which has the shape and the dtype."""
+    element = _element(owner.dtype)
+    return _native.dlpack_export(owner, address, device, element, owner.shape, versioned, False)
 
 
 def give(array: Array, versioned: bool) -> object:
@@ -79,9 +85,7 @@ def borrow(producer: Any, device: tuple[int, int], stream: int) -> Loan | None:
     except Exception:  # `view` tries again, and says what is wrong
         return None
     loan = Loan(capsule, layout.ctypes.data, layout.shape, layout.dtype)
-    return (
-        loan if layout.flags.c_contiguous and layout.size and not loan.address % ALIGNMENT else None
-    )
+    return loan if layout.flags.c_contiguous and layout.size else None
 
 
 def _capsule(producer: Any, **stream: int) -> object:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pjrtctx._drivers.coordination import Membership
 
 Bound = Mapping[int, Sequence[Buffer]]  # for an input, the buffer on each local device
+Reader = Callable[[int, int, Array, int], None]  # a card, an address, what to fill, and a stream
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +91,7 @@ class Program(ABC):
 
 class Client(Lifetime):
     copier = Copier()  # for the arrays of callbacks
+    brief_microseconds: int  # for how long a wait may poll, if its driver ever does
     twin_count = 0  # how often `open_twin` may be called
 
     @abstractmethod
@@ -107,9 +109,12 @@ class Client(Lifetime):
         With `borrows`, the client may use the array's memory, which must then never change.
         """
 
-    def copy_in(self, producer: Any, device: Device) -> Buffer | None:
-        """A snapshot of a DLPack producer's tensor, if that can be made without the host."""
+    def copy_in(self, producer: Any, device: Device) -> Buffer | Array | None:
+        """A snapshot of a DLPack producer's tensor, if that is on `device` and can be read."""
         return None
+
+    def read_with(self, read: Reader) -> None:
+        """Offers the vendor's own copy to the host, which ends much sooner than the plugin's."""
 
     @abstractmethod
     def bind(self, buffers: Sequence[Buffer]) -> object:

@@ -21,8 +21,3 @@ def default_variables(variables: Mapping[str, str]) -> Iterator[None]:
         finally:
             for name in added:
                 os.environ.pop(name, None)
-
-
-def allows_unproven() -> bool:
-    """Returns whether the user has turned on the paths that have never run on a real device."""
-    return os.environ.get("PJRTCTX_UNPROVEN") == "1"

@@ -9,7 +9,6 @@ import numpy as np
 from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
-from pjrtctx._process.environment import allows_unproven
 from pjrtctx._types.dtypes import BY_DTYPE, Array, DType
 from pjrtctx._types.errors import ArgumentError
 from pjrtctx._types.spec import ANY_RANK, TensorSpec, describe
@@ -72,10 +71,10 @@ def checked(value: Any, spec: TensorSpec, device: Device) -> Buffer | Array:
 
 
 def taken_on_device(value: Any, device: Device) -> Any:
-    """Returns a Buffer for another library's tensor that is on `device`, and otherwise `value`."""
+    """Returns a snapshot of another library's tensor that is on `device`, and otherwise `value`."""
     if isinstance(value, np.ndarray | Buffer) or not hasattr(value, "__dlpack__"):
         return value
-    copy = device._client.copy_in(value, device) if allows_unproven() else None
+    copy = device._client.copy_in(value, device)
     return value if copy is None else copy
 
 

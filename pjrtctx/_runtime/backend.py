@@ -1,7 +1,9 @@
 """One open client, and what its target says about using it."""
 
 import os
-from collections.abc import Hashable, Iterable
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from pjrtctx._targets import system
 from pjrtctx._targets.target import Target, best_first
 from pjrtctx._types.errors import ArgumentError, CompileError
 from pjrtctx._types.options import CompileOptions, CreateOptions, XlaOverride
+
+DISABLED = "xla_disable_hlo_passes"
 
 _flags_read_by: dict[Driver, str] = {}
 
@@ -42,6 +46,7 @@ class Backend:
         self.target, self.driver, self.plugin = target, driver, driver.plugin
         self.client, self.cache = client, cache
         self.resizers: dict[Hashable, Any] = {}  # the executables that change a Buffer's padding
+        self.resizing_seconds = defaultdict[Hashable, float](float)  # spent for lack of each one
         self.lanes = [Lane() for _ in range(client.twin_count)]
         self.devices = tuple(best_first(found))
         eligible = (device for device in found if isinstance(device, Device))
@@ -110,13 +115,24 @@ class Backend:
             raise ArgumentError(f"the first {count} devices are other processes'; pass devices=")
         return chosen
 
-    def xla_overrides(self, options: CompileOptions) -> dict[str, XlaOverride]:
-        """Returns XLA's options for a compile. The user's flags win over the target's defaults."""
-        defaults = self.target.compile_overrides(options)
-        kept = {name: value for name, value in defaults.items() if f"--{name}" not in self.flags}
-        return {**kept, **options.xla}
+    def xla_overrides(
+        self, options: CompileOptions, of_program: Mapping[str, XlaOverride] = {}
+    ) -> dict[str, XlaOverride]:
+        """Returns XLA's options for a compile. The user's options and flags win over our own.
+
+        A pass is disabled if anyone has asked for that.
+        """
+        ours = {**of_program, **self.target.compile_overrides(options)}
+        kept = {name: value for name, value in ours.items() if f"--{name}" not in self.flags}
+        overrides = {**kept, **options.xla}
+        if faulty := ours.get(DISABLED):
+            flagged = re.findall(rf"--{DISABLED}=[\\\"']*([\w,.-]*)", self.flags)[-1:]
+            asked = [options.xla[DISABLED]] if DISABLED in options.xla else flagged
+            overrides[DISABLED] = ",".join(map(str, filter(None, [*asked, faulty])))
+        return overrides
 
     def put(self, value: Any, device: Device, what: str) -> Buffer:
-        if (taken := arguments.taken_on_device(value, device)) is not value:
-            return taken  # type: ignore[no-any-return]
-        return self.client.upload(arguments.host_array(value, what), device)
+        taken = arguments.taken_on_device(value, device)
+        if taken is not value and isinstance(taken, Buffer):
+            return taken
+        return self.client.upload(arguments.host_array(taken, what), device)

@@ -1,5 +1,6 @@
 """Compiles a source for a platform, by way of the cache. On a miss, a helper process does it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,8 @@ from pjrtctx._types.errors import CompileError
 from pjrtctx._types.options import CompileOptions
 
 Where = tuple[bytes, Sequence[Device]]  # the options of a compile, and its devices
+
+_BAD_OPTION = re.compile("No such compile option|While setting option")
 
 
 @dataclass(frozen=True)
@@ -166,11 +169,13 @@ class Compiler:
         try:
             native, program = self._translate(code, self._where(info), info.calls)
         except CompileError as error:
-            if "cudnn" not in spec.passes or b"__cudnn$" not in code:
+            # What cuDNN takes depends on its version and on the card, and XLA renames its options.
+            group = "libraries" if _BAD_OPTION.search(str(error)) else "cudnn"
+            if group not in spec.passes or (group == "cudnn" and b"__cudnn$" not in code):
                 raise
-            # What cuDNN takes depends on its version and on the card, which must be here.
-            logger.info("attention is compiled without cuDNN, which refused it: %s", error)
-            others = tuple(each for each in spec.passes if each != "cudnn")
+            without = "cuDNN's attention" if group == "cudnn" else "our options for XLA"
+            logger.info("the program is compiled without %s, after this error: %s", without, error)
+            others = tuple(each for each in spec.passes if each != group)
             return self._build(source, replace(spec, passes=others))
         info = replace(info, tilings=layouts.tilings(info, program))
         count = len(rest) - len(info.plan.constant_digests)
@@ -194,7 +199,7 @@ class Compiler:
         return native, program
 
     def _where(self, info: ProgramInfo, is_main: bool = True) -> Where:
-        overrides = {**info.xla_options, **self.backend.xla_overrides(self.options)}
+        overrides = self.backend.xla_overrides(self.options, info.xla_options)
         devices = self.devices(info.signature.device_count)
         devices = devices if is_main else (first_local(devices),)
         kind = {"replicated": is_main and info.signature.replicated}

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -23,6 +24,7 @@ from pjrtctx._types.options import CompileOptions
 Shape = tuple[int, ...]
 
 MAX_RESIZERS, MAX_REMEMBERED = 256, 1024
+COMPILE_SECONDS = 0.1
 THREAD_BYTES, MAX_THREADS = 2**20, 4  # one core cannot copy as fast as memory allows
 
 
@@ -128,11 +130,24 @@ def _copiers() -> ThreadPoolExecutor:
 
 
 def resized(backend: Backend, buffer: Buffer, extents: Shape) -> Buffer:
-    """Returns a new Buffer that starts with these values. They do not leave their device."""
-    if buffer.device.target == "cpu":
-        copy_all([(array := np.zeros(extents, buffer.dtype), buffer)])
-        return backend.client.upload(array, buffer.device)
-    return resizer(backend, whole := unwrapped(buffer), extents)(whole)[0]
+    """Returns a new Buffer that starts with these values.
+
+    On an accelerator that takes a program for each pair of shapes. The values go by way of the host
+    until that has cost about as much as compiling the program does.
+    """
+    whole, spent = unwrapped(buffer), backend.resizing_seconds
+    key = whole.shape, extents, whole.dtype, whole.device
+    if spent[key] >= COMPILE_SECONDS:
+        return resizer(backend, whole, extents)(whole)[0]
+    buffer.wait()
+    start = time.perf_counter()
+    copy_all([(array := np.zeros(extents, buffer.dtype), buffer)])
+    result = backend.client.upload(array, buffer.device)
+    if buffer.device.target != "cpu":
+        if len(spent) >= MAX_REMEMBERED:
+            spent.clear()
+        spent[key] += time.perf_counter() - start
+    return result
 
 
 def resizer(backend: Backend, whole: Buffer, extents: Shape) -> Executable:

@@ -11,11 +11,11 @@ from pathlib import Path
 from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.device import DeviceInfo
 from pjrtctx._drivers.interface import Client, DeviceFacts, Driver
-from pjrtctx._process.environment import allows_unproven
 from pjrtctx._targets import system
 from pjrtctx._targets.cuda_libraries import Libraries
 from pjrtctx._targets.gpu import Gpu
-from pjrtctx._targets.staging import Runtime, StagingCopier
+from pjrtctx._targets.gpu_runtime import Runtime
+from pjrtctx._targets.staging import StagingCopier
 from pjrtctx._targets.target import BFLOAT16, FLOAT16, FLOAT32, Absent, Hardware
 from pjrtctx._types.dtypes import DType
 from pjrtctx._types.errors import PlatformUnavailable
@@ -24,8 +24,22 @@ from pjrtctx._types.options import CompileOptions, CreateOptions, XlaOverride
 OLDEST_CAPABILITY = (5, 3)
 OLDEST_FOR_CUDA_13 = (7, 5)
 OLDEST_FOR_ATTENTION = (8, 0)
+OLDEST_FOR_CHANNELS_LAST = (9, 0)  # from which XLA has every convolution in that order
 OLDEST_DRIVER_FOR_CUDA_13 = 580
+POLLING_MICROSECONDS = 5000  # as CUDA's own waits do; waking a thread can take 100
 SCHEDULE = "TF_CUDA_PLATFORM_GPU_DEVICE_SCHEDULE"
+RUNTIME = Runtime(
+    library=partial(ctypes.CDLL, "libcuda.so.1"),
+    allocate="cuMemHostAlloc",
+    retain_context="cuDevicePrimaryCtxRetain",
+    push_context="cuCtxPushCurrent_v2",
+    pop_context="cuCtxPopCurrent_v2",
+    to_host="cuMemcpyDtoHAsync_v2",
+    to_device="cuMemcpyHtoDAsync_v2",
+    within_device="cuMemcpyDtoDAsync_v2",
+    synchronize="cuStreamSynchronize",
+    synchronize_all="cuCtxSynchronize",
+)
 
 
 class Cuda(Gpu):
@@ -39,18 +53,7 @@ class Cuda(Gpu):
     device_files = ("dev/nvidia[0-9]*",)
     visibility_variables = ("CUDA_VISIBLE_DEVICES",)
     busy_words = "DEVICE_UNAVAILABLE|CONTEXT_ALREADY_IN_USE|busy or unavailable|OUT_OF_MEMORY"
-    copier = StagingCopier(
-        Runtime(
-            library=partial(ctypes.CDLL, "libcuda.so.1"),
-            allocate="cuMemHostAlloc",
-            retain_context="cuDevicePrimaryCtxRetain",
-            push_context="cuCtxPushCurrent_v2",
-            pop_context="cuCtxPopCurrent_v2",
-            to_host="cuMemcpyDtoHAsync_v2",
-            to_device="cuMemcpyHtoDAsync_v2",
-            synchronize="cuStreamSynchronize",
-        )
-    )
+    copier = StagingCopier(RUNTIME)
 
     _libraries: Libraries  # of the loaded plugin
 
@@ -102,10 +105,17 @@ class Cuda(Gpu):
         return {**super().variables(options), **waits}
 
     def passes_for(self, device: DeviceInfo) -> tuple[str, ...]:
-        if not allows_unproven():
-            return self.passes
-        has_attention = _numbers(device.capability or "0") >= OLDEST_FOR_ATTENTION
-        return (*self.passes, "grouping", *["cudnn"] * has_attention)
+        capability = _numbers(device.capability or "0")
+        passes = (*self.passes, "grouping", "libraries")
+        passes += ("cudnn",) * (capability >= OLDEST_FOR_ATTENTION)
+        return passes + ("filters",) * (capability >= OLDEST_FOR_CHANNELS_LAST)
+
+    def create_client(self, driver: Driver, options: CreateOptions) -> Client:
+        client = super().create_client(driver, options)
+        client.read_with(RUNTIME.read)
+        if not options.blocking_waits:
+            client.brief_microseconds = POLLING_MICROSECONDS
+        return client
 
     def compile_overrides(self, options: CompileOptions) -> dict[str, XlaOverride]:
         overrides = super().compile_overrides(options)

@@ -14,9 +14,10 @@ from pjrtctx._drivers.device import DeviceInfo
 from pjrtctx._drivers.interface import Client, DeviceFacts, Driver
 from pjrtctx._targets import system
 from pjrtctx._targets.gpu import Gpu
+from pjrtctx._targets.gpu_runtime import Runtime
 from pjrtctx._targets.rocm_cards import Card
 from pjrtctx._targets.rocm_installation import Installation, find_installation
-from pjrtctx._targets.staging import Runtime, StagingCopier
+from pjrtctx._targets.staging import StagingCopier
 from pjrtctx._targets.target import Hardware, best_first
 from pjrtctx._types.errors import PlatformUnavailable
 from pjrtctx._types.options import CreateOptions, PluginOption
@@ -47,7 +48,9 @@ class Rocm(Gpu):
             pop_context="hipCtxPopCurrent",
             to_host="hipMemcpyDtoHAsync",
             to_device="hipMemcpyHtoDAsync",
+            within_device="hipMemcpyDtoDAsync",
             synchronize="hipStreamSynchronize",
+            synchronize_all="hipDeviceSynchronize",
         )
     )
 

@@ -3,7 +3,7 @@
 import ctypes
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_size_t, c_void_p
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pjrtctx._drivers.handlers import Copier
+from pjrtctx._targets.gpu_runtime import Runtime
 from pjrtctx._types.dtypes import Array
 from pjrtctx._types.errors import ExecutionError
 from pjrtctx._types.spec import TensorSpec
@@ -18,19 +19,6 @@ from pjrtctx._types.spec import TensorSpec
 BLOCK_BYTES = 8 * 2**20  # each copy in progress holds one block, whatever the arrays' size
 WAIT_SECONDS = 60  # for a block, if failed copies have used up those of a run
 PORTABLE = 1  # pinned for every card
-
-
-class Runtime(NamedTuple):
-    """A vendor's library and its names for the functions, which CUDA and HIP declare alike."""
-
-    library: Callable[[], ctypes.CDLL]
-    allocate: str
-    retain_context: str
-    push_context: str
-    pop_context: str
-    to_host: str
-    to_device: str
-    synchronize: str
 
 
 class _Piece(NamedTuple):
@@ -51,7 +39,6 @@ class StagingCopier(Copier):
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._library: ctypes.CDLL | None = None
         self._idle = queue.SimpleQueue[int]()
         self._unreserved, self._lock = 0, threading.Lock()
 
@@ -68,22 +55,24 @@ class StagingCopier(Copier):
 
     def read(self, stream: int, sources: Sequence[int], specs: Sequence[TensorSpec]) -> list[Array]:
         arrays = [np.empty(spec._sizes, spec.dtype) for spec in specs]
+        runtime = self._runtime
         with self._block() as block:
             for pieces in _blockfuls(sources, arrays):
                 for device, _, offset, size in pieces:
-                    self._copy(self._runtime.to_host, block + offset, device, size, stream)
-                self._call(self._runtime.synchronize, c_void_p(stream))
+                    runtime.start_copy(runtime.to_host, block + offset, device, size, stream)
+                runtime.call(runtime.synchronize, c_void_p(stream))
                 for _, host, offset, size in pieces:
                     ctypes.memmove(host, block + offset, size)
         return arrays
 
     def write(self, stream: int, destinations: Sequence[int], arrays: Sequence[Array]) -> None:
+        runtime = self._runtime
         with self._block() as block:
             for pieces in _blockfuls(destinations, arrays):
                 for device, host, offset, size in pieces:
                     ctypes.memmove(block + offset, host, size)
-                    self._copy(self._runtime.to_device, device, block + offset, size, stream)
-                self._call(self._runtime.synchronize, c_void_p(stream))  # frees the block
+                    runtime.start_copy(runtime.to_device, device, block + offset, size, stream)
+                runtime.call(runtime.synchronize, c_void_p(stream))  # frees the block
 
     @contextmanager
     def _block(self) -> Iterator[int]:
@@ -101,23 +90,10 @@ class StagingCopier(Copier):
         self._idle.put(block)
 
     def _allocate(self, ordinal: int) -> int:
-        """The context stays retained, because the block would be freed with it."""
-        runtime, context, block = self._runtime, c_void_p(), c_void_p()
-        self._call(runtime.retain_context, ctypes.byref(context), ordinal)
-        self._call(runtime.push_context, context)
-        try:
-            self._call(runtime.allocate, ctypes.byref(block), c_size_t(BLOCK_BYTES), PORTABLE)
-        finally:
-            self._call(runtime.pop_context, ctypes.byref(context))
+        runtime, block = self._runtime, c_void_p()
+        with runtime.on_card(ordinal):
+            runtime.call(runtime.allocate, ctypes.byref(block), c_size_t(BLOCK_BYTES), PORTABLE)
         return block.value or 0
-
-    def _copy(self, function: str, to: int, source: int, size: int, stream: int) -> None:
-        self._call(function, c_void_p(to), c_void_p(source), c_size_t(size), c_void_p(stream))
-
-    def _call(self, function: str, *args: object) -> None:
-        self._library = self._library or self._runtime.library()
-        if status := getattr(self._library, function)(*args):
-            raise ExecutionError(f"{function} failed with status {status}, copying for a callback")
 
 
 def _blockfuls(addresses: Sequence[int], arrays: Sequence[Array]) -> Iterator[list[_Piece]]:

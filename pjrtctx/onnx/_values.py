@@ -1,6 +1,5 @@
 """`OrtValue` and `IOBinding`, with which data stays on the device between runs."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -13,6 +12,7 @@ from pjrtctx._formats.onnx.element_types import DTYPES
 from pjrtctx._types.dtypes import DType
 from pjrtctx._types.errors import ArgumentError
 from pjrtctx._types.spec import describe
+from pjrtctx.onnx._addresses import CardMemory, memory_at
 
 
 class OrtValue:
@@ -61,13 +61,15 @@ class OrtValue:
 
     def numpy(self) -> Any:
         """Waits, and returns the values on the host."""
-        if isinstance(self._content, Buffer):
+        if isinstance(self._content, Buffer | CardMemory):
             return np.asarray(self._content)
         self._is_shared |= self._device == "cpu" and self.is_tensor()
         return self._content
 
     def data_ptr(self) -> int:
         """Returns the address of a tensor on the CPU, which from then on stays where it is."""
+        if isinstance(self._content, CardMemory):
+            return self._content.address
         if self._device != "cpu":
             raise ArgumentError("memory on a device has no lasting address; share it by DLPack")
         self._content, self._is_shared = np.require(self.numpy(), requirements="C"), True
@@ -125,7 +127,7 @@ class OrtValue:
 
     def _assign(self, new: Any) -> None:
         old = self._content
-        if self._is_shared and not old.flags.writeable:
+        if self._is_shared and isinstance(old, np.ndarray) and not old.flags.writeable:
             raise ArgumentError("an OrtValue over memory that we cannot write to cannot be changed")
         if (new.shape, new.dtype) != (old.shape, old.dtype):
             self._content = new if getattr(old, "_deleted", False) else old  # the run consumed it
@@ -134,7 +136,7 @@ class OrtValue:
                 f"{describe(new.shape, new.dtype)}"
             )
         if self._is_shared:
-            old[...] = np.asarray(new)
+            old[...] = new
         else:
             self._content = new
 
@@ -163,8 +165,8 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        """Binds memory on the CPU by its address."""
-        self._inputs[name] = _at_address(device_type, element_type, shape, buffer_ptr)
+        """Binds memory on the CPU or on an NVIDIA card by its address. Each run reads it anew."""
+        self._inputs[name] = _at_address(device_type, device_id, element_type, shape, buffer_ptr)
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         """Binds an OrtValue."""
@@ -179,9 +181,9 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """Asks for an output. With `buffer_ptr`, it is written to that memory on the CPU."""
+        """Asks for an output. With `buffer_ptr`, it is written to that memory."""
         self._outputs[name] = (
-            _at_address(device_type, element_type, shape or (), buffer_ptr)
+            _at_address(device_type, device_id, element_type, shape or (), buffer_ptr)
             if buffer_ptr
             else device_type
         )
@@ -207,7 +209,11 @@ class IOBinding:
         self._outputs, self._results = {}, []
 
     def synchronize_inputs(self) -> None:
-        """Has no effect, since a run waits for its inputs."""
+        """Waits for every stream of a card on which memory is bound by its address."""
+        values = *self._inputs.values(), *self._outputs.values()
+        bound = (each._content for each in values if isinstance(each, OrtValue))
+        for memory in {x.card: x for x in bound if isinstance(x, CardMemory)}.values():
+            memory.wait_for_every_stream()
 
     def synchronize_outputs(self) -> None:
         """Waits for the last run."""
@@ -220,11 +226,8 @@ def _dtype(element_type: Any) -> DType:
     return DTYPES[element_type] if isinstance(element_type, int) else np.dtype(element_type)
 
 
-def _at_address(device: str, element_type: Any, shape: Sequence[int], address: int) -> OrtValue:
-    if device != "cpu":
-        raise ArgumentError(
-            f"memory on {device} cannot be bound by its address; bind an OrtValue instead"
-        )
-    dtype = _dtype(element_type)
-    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return OrtValue(np.frombuffer(memory, dtype).reshape(tuple(shape)), is_shared=True)
+def _at_address(
+    device: str, card: int, element_type: Any, shape: Sequence[int], address: int
+) -> OrtValue:
+    memory = memory_at(device, card, _dtype(element_type), shape, address)
+    return OrtValue(memory, device if isinstance(memory, CardMemory) else "cpu", is_shared=True)

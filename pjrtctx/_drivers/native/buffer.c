@@ -42,12 +42,15 @@ static int element_type(Client *client, PyObject *dtype) {
   return (int)PyLong_AsLong(PyDict_GetItem(client->element_types, dtype));
 }
 
-/* Whether its memory is a NumPy array's. XLA packs the types that NumPy pads to a byte. */
-bool buffer_is_plain_memory(Buffer *buffer) {
+/* XLA packs the types that NumPy pads to a byte. */
+static bool is_packed(Buffer *buffer) {
   int type = element_type(buffer->client, buffer->dtype);
-  return buffer->client->on_host && type != Buffer_Type_S4 && type != Buffer_Type_U4 &&
-         type != Buffer_Type_S2 && type != Buffer_Type_U2 && type != Buffer_Type_F4E2M1FN;
+  return type == Buffer_Type_S4 || type == Buffer_Type_U4 || type == Buffer_Type_S2 ||
+         type == Buffer_Type_U2 || type == Buffer_Type_F4E2M1FN;
 }
+
+/* Whether its memory is a NumPy array's. */
+bool buffer_is_plain_memory(Buffer *buffer) { return buffer->client->on_host && !is_packed(buffer); }
 
 /* `array` is C-contiguous and has a dtype of element_types. It is copied before this returns,
    unless the buffer `borrows` its memory. */
@@ -113,11 +116,21 @@ void copy_bytes(void *destination, const void *source, size_t size) {
 }
 
 /* Saves the plugin's trip through its thread pool. Programs are compiled to row-major results. */
-static int read_host_memory(Buffer *buffer, PyArrayObject *array) {
+static int read_memory_of(Buffer *buffer, PyArrayObject *array) {
   void *address;
   if (buffer_address(buffer, &address) < 0) return -1;
-  copy_bytes(PyArray_DATA(array), address, PyArray_NBYTES(array));
-  return 0;
+  if (buffer->client->on_host) {
+    copy_bytes(PyArray_DATA(array), address, PyArray_NBYTES(array));
+    return 0;
+  }
+  PyObject *done = PyObject_CallMethod((PyObject *)buffer->client, "_read", "ONO", buffer->device,
+                                       PyLong_FromVoidPtr(address), array);
+  Py_XDECREF(done);
+  return done ? 0 : -1;
+}
+
+static bool can_be_read(Buffer *buffer) {
+  return (buffer->client->on_host || buffer->client->has_reader) && !is_packed(buffer);
 }
 
 /* Starts the transfer. `copy` stays NULL if there is nothing to wait for. */
@@ -158,8 +171,8 @@ int download_start(Download *download, Buffer *buffer) {
   PyArrayObject *array = await_contents(buffer) < 0 ? NULL : empty_array(buffer->shape, buffer->dtype);
   *download = (Download){buffer, array, NULL};
   if (array && PyArray_NBYTES(array) == 0) return 0;
-  if (array && (buffer_is_plain_memory(buffer) ? read_host_memory(buffer, array)
-                                               : transfer_to_host(buffer, array, &download->copy)) == 0)
+  if (array && (can_be_read(buffer) ? read_memory_of(buffer, array)
+                                    : transfer_to_host(buffer, array, &download->copy)) == 0)
     return 0;
   Py_XDECREF(array);
   end_use(buffer);

@@ -64,6 +64,7 @@ static int Client_init(Client *self, PyObject *args, PyObject *kwargs) {
   self->buffer_type = (PyTypeObject *)Py_NewRef(buffer_type);
   Py_XSETREF(self->refusal, Py_NewRef(Py_None));
   self->on_host = (char)on_host;
+  self->brief_microseconds = 200; /* waking a thread can take longer than a small model does */
   self->pending = PyList_New(0);
   return self->pending ? 0 : -1;
 }
@@ -134,6 +135,8 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"refusal", T_OBJECT, offsetof(Client, refusal), 0, NULL},
     {"abandoned", T_BOOL, offsetof(Client, abandoned), 0, NULL},
+    {"has_reader", T_BOOL, offsetof(Client, has_reader), 0, NULL},
+    {"brief_microseconds", T_INT, offsetof(Client, brief_microseconds), 0, NULL},
     {"leaked", T_BOOL, offsetof(Client, leaked), 0, NULL},
     {NULL},
 };

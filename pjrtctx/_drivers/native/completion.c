@@ -4,9 +4,6 @@
 /* A signal may be delivered to another thread, so a wait also looks for one this often. */
 #define SIGNAL_CHECK_MICROSECONDS 100000
 
-/* Waking a thread can take longer than a small model does. So after a wait of about this length, the
-   next one polls for as long before it sleeps. */
-#define BRIEF_MICROSECONDS 200
 #ifdef _WIN32
 #define sched_yield()
 #else
@@ -102,12 +99,13 @@ static int64_t microseconds(void) {
 
 static int block_until_done(Client *client, Completion *completion) {
   while (!completion_is_done(client, completion)) {
-    const uint64_t start = microseconds(), spin = client->waits_briefly ? BRIEF_MICROSECONDS : 0;
+    const uint64_t brief = client->brief_microseconds;
+    const uint64_t start = microseconds(), spin = client->waits_briefly ? brief : 0;
     Py_BEGIN_ALLOW_THREADS
     while (microseconds() - start < spin && !has_reported(completion, 0)) sched_yield();
     has_reported(completion, SIGNAL_CHECK_MICROSECONDS);
     Py_END_ALLOW_THREADS
-    client->waits_briefly = microseconds() - start < 2 * BRIEF_MICROSECONDS;
+    client->waits_briefly = microseconds() - start < 2 * brief;
     if (PyErr_CheckSignals() < 0) {
       client->abandoned = true;
       return -1;

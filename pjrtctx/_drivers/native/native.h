@@ -49,6 +49,8 @@ typedef struct {
   Buffer *buffers;          /* all that still hold a handle */
   int calls;                /* threads that are inside a launch or a transfer */
   unsigned long launcher; /* the thread that launched last */
+  int brief_microseconds;   /* after a wait of about this length, the next polls for as long */
+  char has_reader;          /* its method `_read` downloads buffers */
   char on_host;             /* its buffers are in this process's memory */
   char abandoned;           /* Ctrl-C ended a wait */
   char waits_briefly;       /* its last wait was short */

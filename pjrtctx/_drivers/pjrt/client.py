@@ -1,13 +1,16 @@
 """A plugin's client and programs. Transfers and launches are in the C extension."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import numpy as np
+
 from pjrtctx._drivers import _native, dlpack
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
-from pjrtctx._drivers.interface import Bound, Client, DeviceFacts, Launcher, Program
+from pjrtctx._drivers.interface import Bound, Client, DeviceFacts, Launcher, Program, Reader
 from pjrtctx._drivers.pjrt import executables, views
 from pjrtctx._drivers.pjrt.api import SLOTS, Api, address, ffi, read_values, text
 from pjrtctx._types.dtypes import ELEMENT_TYPES, Array
@@ -15,6 +18,8 @@ from pjrtctx._types.errors import CompileError, ExecutionError, PlatformUnavaila
 from pjrtctx._types.spec import Signature
 
 T = TypeVar("T")
+
+LEAST_COPIED_ON_DEVICE = 2**18  # bytes, below which an H100 is as quick by way of the host
 
 _BUFFER_TYPES = ffi.typeof("enum Buffer_Type").relements
 _ELEMENT_TYPES = {t.dtype: _BUFFER_TYPES[f"Buffer_Type_{t.pjrt}"] for t in ELEMENT_TYPES}
@@ -32,6 +37,8 @@ class PjrtClient(_native.Client, Client):
         self._executables: set[Any] = set()
         self._twins: list[Client] = []
         self._devices: dict[int, Any] = {}
+        self._own_streams: dict[int, int] = {}
+        self._reader: Reader | None = None
         named = api.call("Client_PlatformName", PlatformUnavailable, client=handle)
         self._is_cpu = text(named.platform_name, named.platform_name_size) == "cpu"
         functions = {
@@ -98,14 +105,33 @@ class PjrtClient(_native.Client, Client):
         buffer: Buffer = self._upload(array, array.shape, device, handle, borrows)
         return buffer
 
-    def copy_in(self, producer: Any, device: Device) -> Buffer | None:
-        if not self._streams or not device._dlpack or device._dlpack[0] != dlpack.CUDA:
+    def read_with(self, read: Reader) -> None:
+        if self._streams:
+            self._reader, self.has_reader = read, True
+
+    def _read(self, device: Device, address: int, array: Array) -> None:
+        """Called by the extension, for contents that are complete."""
+        assert self._reader and device._dlpack
+        self._reader(device._dlpack[1], address, array, self._stream(device))
+
+    def _stream(self, device: Device) -> int:
+        if device._id not in self._own_streams:
+            handle = self._devices[device._id]
+            self._own_streams[device._id] = views.stream_of(self._api, self._streams, handle)
+        return self._own_streams[device._id]
+
+    def copy_in(self, producer: Any, device: Device) -> Buffer | Array | None:
+        if not self._reader or not device._dlpack:
             return None
         api, handle = self._api, self._devices[device._id]
         with self.in_use():
-            stream = views.stream_of(api, self._streams, handle)
+            stream = self._stream(device)
             if not (loan := dlpack.borrow(producer, device._dlpack, stream)):
                 return None
+            is_small = math.prod(loan.shape) * loan.dtype.itemsize < LEAST_COPIED_ON_DEVICE
+            if is_small or loan.address % dlpack.ALIGNMENT:
+                self._read(device, loan.address, array := np.empty(loan.shape, loan.dtype))
+                return array
             element = _ELEMENT_TYPES[loan.dtype]
             with views.copying(api, self._handle, handle, stream, loan, element) as copy:
                 buffer: Buffer = self._adopt(address(copy), loan.shape, loan.dtype, device)
