@@ -38,7 +38,8 @@ def steps(rehearses, scratch):
         "cuDNN, cuBLAS and PyTorch's tensors",
         [*on_device, *libraries, "tests/vendor/test_on_a_card.py"],
     )
-    yield "fuzzer", ["-m", "fuzz_onnx", *fuzz]
+    yield "ONNX fuzzer", ["-m", "fuzz_onnx", *fuzz]
+    yield "StableHLO fuzzer", ["-m", "fuzz", *fuzz]
     for dtype in ("float32",) if rehearses else ("float16", "float32"):
         for name in ("bert", "resnet", "whisper", "prompt", "decoding"):
             timed = ["benchmarks/pytorch.py", name, dtype, "--asks", *["--tiny"] * rehearses]

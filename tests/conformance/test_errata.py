@@ -38,8 +38,7 @@ def test_a_known_fault(platform, name, as_weights):
     try:
         model = platform.load(path, weights=weights or None, options=options)
     except CompileError as error:
-        is_for_cudnn = platform.target == "cuda" and name == "folded-integer-convolution"
-        assert ("integer convolution" if is_for_cudnn else MAY_BE_REFUSED[name]) in str(error)
+        assert MAY_BE_REFUSED[name] in str(error)
         return
     results = model.run(*inputs[len(weights) :])
     for pair in zip(results if isinstance(results, tuple) else [results], expected, strict=True):

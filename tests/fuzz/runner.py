@@ -15,6 +15,8 @@ PATIENCE_SECONDS = 60
 def difference(platform, folder, program, **options):
     """What is wrong with the results of a `Case`, or None."""
     (path := Path(folder, "model.mlir")).write_text(program.text)
+    if platform.target != "cpu":
+        options["matmul_precision"] = "highest"
     try:
         model = platform.load(
             path, weights=program.weights or None, options=CompileOptions(**options)

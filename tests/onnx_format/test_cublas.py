@@ -55,7 +55,7 @@ def test_a_convolutions_weights_are_stored_channels_last(
     "shape", [(4, 3, 2), (5, 7, 6), (33, 45, 70), (128, 200, 96), (1, 100, 300)]
 )
 @pytest.mark.parametrize("dtype", ["int8", "int32", "float16", "bfloat16", "float32"])
-def test_arithmetic_before_a_product_leaves_its_last_tile_alone(accelerator_or_cpu, shape, dtype):
+def test_a_product_that_does_not_fill_its_tiles(accelerator_or_cpu, shape, dtype):
     import jax.numpy as jnp
 
     def product(a, b):
@@ -78,3 +78,31 @@ def test_a_quotient_or_a_root_that_is_rounded_is_exact(agrees, written):
 def test_a_plugin_of_no_known_version_gets_no_option(target):
     assert any(each.options for each in errata.needed("1.17.0", target))
     assert not any(each.options for each in errata.needed(None, target))
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"])
+def test_a_convolution_of_integers_wraps(accelerator_or_cpu, as_for_cuda, monkeypatch, dtype):
+    import jax
+
+    needed = errata.needed
+    monkeypatch.setattr(
+        errata,
+        "needed",
+        lambda version, _: [
+            e
+            for e in needed(version, "cuda")
+            if accelerator_or_cpu.target != "cpu" or not e.options
+        ],
+    )
+    limits, random = np.iinfo(dtype), np.random.default_rng(0)
+    x, w = (
+        random.integers(limits.min, limits.max, s, dtype, True) for s in ((1, 40, 9), (5, 40, 3))
+    )
+    with jax.enable_x64():
+        program = lower(lambda x, w: jax.lax.conv(x, w, [1], "VALID"), x, w)
+    windows = np.lib.stride_tricks.sliding_window_view(x, 3, 2)
+    wanted = (windows[:, None] * w[:, :, None]).sum((2, 4), dtype)
+    np.testing.assert_array_equal(
+        accelerator_or_cpu.compile(program).run(x, w)[0], wanted, strict=True
+    )

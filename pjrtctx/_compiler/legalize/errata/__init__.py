@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.mlir import Module, Operation, ir
-from pjrtctx._compiler.legalize.errata import arithmetic, control, indexing, padding
+from pjrtctx._compiler.legalize.errata import arithmetic, control, cudnn, indexing, padding
 from pjrtctx._types.options import XlaOverride
 
 Version = tuple[int, ...]
@@ -149,9 +149,26 @@ ERRATA = (
     ),
     Erratum(
         "",
-        "The operands of an integer product come from arithmetic",
+        "A product of 8-bit numbers has few terms, some of which its kernel counts twice",
         "dot dot_general",
-        arithmetic.store_integer_operands,
+        only_on=GPUS,
+        fixed_in=NEVER,
+        options={"xla_gpu_enable_triton_gemm": False},
+        applies_to=arithmetic.multiplies_bytes,
+    ),
+    Erratum(
+        "",
+        "A convolution reverses its window",
+        "convolution",
+        cudnn.reverse_kernel,
+        only_on=GPUS,
+        fixed_in=NEVER,
+    ),
+    Erratum(
+        "",
+        "A convolution of integers is refused, or saturates where it should wrap",
+        "convolution",
+        cudnn.convolve_integers_as_floats,
         only_on=GPUS,
         fixed_in=NEVER,
     ),
@@ -265,14 +282,13 @@ ERRATA = (
         since=AFTER_CPU_PLUGIN,
         options={"xla_cpu_prefer_vector_width": 256},
     ),
-    Erratum(  # which comes last, because the rewrites above add barriers
+    Erratum(
         "",
-        "A slice's start in a loop comes from the counter by way of an optimisation barrier",
-        "while",
+        "A slice's start is known in advance, and needs clamping or passes through a barrier",
+        _INDEXED,
         only_on=GPUS,
         fixed_in=NEVER,
         options={"xla_disable_hlo_passes": "dynamic-slice-annotator"},
-        applies_to=control.has_barrier,
     ),
 )
 

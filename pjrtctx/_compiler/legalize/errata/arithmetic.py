@@ -97,11 +97,8 @@ def round_exactly(op: Operation) -> None:
         op.result.replace_all_uses_with(arrays.cast(wide, "f32"))
 
 
-def store_integer_operands(op: Operation) -> None:
-    """The kernel would also do that arithmetic on the zeros that fill up its last tile."""
-    for index, operand in enumerate(op.operands):
-        if isinstance(operand.type.element_type, ir.IntegerType) and mlir.producer(operand):
-            barriers.hide_operand(op, index)
+def multiplies_bytes(op: Operation) -> bool:
+    return any(getattr(each.type.element_type, "width", 64) <= 8 for each in op.operands)
 
 
 def hide_sign(op: Operation) -> None:

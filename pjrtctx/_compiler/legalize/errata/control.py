@@ -27,11 +27,6 @@ def hide_trip_count(loop: Operation) -> None:
         condition.operands[0] = mlir.elementwise("and", more, true)
 
 
-def has_barrier(loop: Operation) -> bool:
-    body = mlir.operations(mlir.body(loop, 1))
-    return any(mlir.walk(op, "stablehlo.optimization_barrier") for op in body)
-
-
 def refuse_complex_comparator(sort: Operation) -> None:
     for op in mlir.walk(sort, *(f"stablehlo.{name}" for name in _NOT_IN_COMPARATORS)):
         raise CompileError(
