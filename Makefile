@@ -14,8 +14,8 @@ BENCHMARKS ?= jobs models scaling passes serving decoding tokens start calls wei
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -n auto --dist worksteal
 SOURCES := pyproject.toml setup.py $(wildcard pjrtctx/_drivers/native/*.[ch] pjrtctx/_kernels/*.[ch])
-# What a machine for PyTorch and JAX, with pytest and ONNX Runtime, still lacks.
-CARRIED := cffi platformdirs pycparser
+# What a machine for PyTorch and JAX lacks, and the oracles, whose old releases have faults.
+CARRIED := cffi platformdirs pycparser ml_dtypes onnx onnxruntime
 OFFLINE := PYTHONPATH=$(CURDIR):$(CURDIR)/build/carried
 
 .PHONY: run test test-tiers test-frameworks test-libraries test-all test-tpu test-gpu fuzz sanitize lint bench

@@ -22,7 +22,7 @@ def steps(rehearses, scratch):
     pytest = ["-m", "pytest", "-qq", "-rf", "--tb=short"]
     chosen = "not gpu and not jaxlib" if rehearses else "gpu"
     on_device = [*pytest, "-k", chosen, "-m", "not (download or frameworks or suite)"]
-    topics = "ranges", "decoders", "saved_graphs", "random"
+    topics = "ranges", "decoders", "saved_graphs", "random", "edges"
     graphs = [f"tests/onnx_format/test_{name}.py" for name in topics]
     seconds, target = ("20", "cpu") if rehearses else ("150", "auto")
     fuzz = ["--seconds", seconds, "--output", scratch, "--target", target]

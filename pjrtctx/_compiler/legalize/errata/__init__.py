@@ -174,6 +174,15 @@ ERRATA = (
     ),
     Erratum(
         "",
+        "A narrow float is rounded or compared, and is held with more digits than its type has",
+        "convert",
+        only_on=GPUS,
+        fixed_in=NEVER,
+        options={"xla_allow_excess_precision": False},
+        applies_to=arithmetic.is_rounded_twice,
+    ),
+    Erratum(
+        "",
         "A float32 quotient or root is rounded or compared, and the device only approximates it",
         "divide sqrt",
         arithmetic.round_exactly,

@@ -85,7 +85,8 @@ def keep_divisor(op: Operation) -> None:
 def round_exactly(op: Operation) -> None:
     """A GPU's float32 quotient or root may be two places off. float64's rounds to the right one.
 
-    LLVM would narrow the plain operation again, so a multiplication comes after it.
+    LLVM would narrow the plain operation again, so a multiplication comes after it. XLA would drop
+    a mere conversion to float32 if another such operation followed.
     """
     if _is_static(op.result, "f32") and rounding.is_rounded(op.result):
         a, *divisor = (arrays.cast(each, "f64") for each in op.operands)
@@ -94,7 +95,14 @@ def round_exactly(op: Operation) -> None:
         else:
             root = elementwise("sqrt", elementwise("multiply", a, filled(4, a)))
             wide = elementwise("multiply", root, filled(0.5, a))
-        op.result.replace_all_uses_with(arrays.cast(wide, "f32"))
+        bits = {"exponent_bits": mlir.integer(11, 32), "mantissa_bits": mlir.integer(23, 32)}
+        rounded = mlir.create("stablehlo.reduce_precision", [wide], [wide.type], **bits).result
+        op.result.replace_all_uses_with(arrays.cast(rounded, "f32"))
+
+
+def is_rounded_twice(op: Operation) -> bool:
+    """Returns whether a conversion between floats leads to a rounding or a comparison."""
+    return _is_float(op.operands[0]) and _is_float(op.result) and rounding.is_rounded(op.result)
 
 
 def multiplies_bytes(op: Operation) -> bool:
