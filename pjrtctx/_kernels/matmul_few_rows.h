@@ -47,65 +47,6 @@ static void row_by_pairs(const MatmulCall *call, const Block *block) {
   }
 }
 
-#if defined(X86) && LANES == 8
-#define DIGIT_RUN 32 /* the products that an int16 can sum, two at a time */
-#define MAX_RUNS 512
-
-/* Converting 4-bit weights to floats takes AVX2 longer than reading them. So each run of the row is
-   rounded to 16 bits instead, as two signed bytes, and those are multiplied. Returns false if the
-   row does not suit that. */
-static bool row_by_digits(const MatmulCall *call, const Block *block) {
-  const int64_t runs = call->depth / DIGIT_RUN;
-  if (call->p.group_size % DIGIT_RUN || call->depth % DIGIT_RUN || runs > MAX_RUNS) return false;
-  struct { union { int8_t bytes[DIGIT_RUN]; int32_t fours[DIGIT_RUN / 4]; } digits[2]; float unit, sum; } row[MAX_RUNS];
-  for (int64_t run = 0; run < runs; run++) {
-    const float *a = block->a + run * DIGIT_RUN;
-    int32_t largest = 0, sum = 0; /* the bits of a magnitude, in which NaN is the largest */
-    for (int i = 0; i < DIGIT_RUN; i++) largest = MAX(largest, ((const int32_t *)a)[i] & INT32_MAX);
-    const float top = as_float(largest), factor = largest ? 127 * 256 / top : 0;
-    if (largest && !(top > 1e-30f && top < 1e30f)) return false;
-    for (int i = 0; i < DIGIT_RUN; i += LANES) {
-      const Integers whole = (Integers)_mm256_cvtps_epi32(load(a + i) * factor), high = (whole + 128) >> 8;
-      UNROLLED for (int lane = 0; lane < LANES; lane++) {
-        row[run].digits[0].bytes[i + lane] = whole[lane], row[run].digits[1].bytes[i + lane] = high[lane];
-        sum += whole[lane];
-      }
-    }
-    row[run].unit = top / (127 * 256), row[run].sum = sum;
-  }
-  const __m256i halves = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7), nibble = _mm256_set1_epi8(15);
-  const __m256i by_column = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
-  for (int64_t n = block->n0; n < block->n1; n += WIDTH) {
-    const __m256i *panel = (const __m256i *)(block->b + weight_bytes(UINT4, n * call->depth));
-    Vector totals[2] = {0};
-    for (int64_t run = 0; run < runs;) {
-      const Group group = group_at(call, n, run * DIGIT_RUN);
-      for (; run * DIGIT_RUN < group.end; run++) {
-        __m256i sums[2][2] = {0};
-        _Pragma("GCC unroll 2") for (int i = 0; i < DIGIT_RUN / 4; i++, panel++) {
-          __builtin_prefetch((const char *)panel + FETCH_AHEAD);
-          const __m256i both = _mm256_shuffle_epi8(_mm256_permutevar8x32_epi32(_mm256_loadu_si256(panel), halves), by_column);
-          const __m256i weights[2] = {both & nibble, _mm256_srli_epi16(both, 4) & nibble};
-          UNROLLED for (int digit = 0; digit < 2; digit++)
-            UNROLLED for (int h = 0; h < 2; h++)
-              sums[h][digit] = _mm256_add_epi16(sums[h][digit], _mm256_maddubs_epi16(weights[h], _mm256_set1_epi32(row[run].digits[digit].fours[i])));
-        }
-        UNROLLED for (int h = 0; h < 2; h++) {
-          Integers whole = multiply_pairs((Integers){0}, (Integers)sums[h][0], (Integers)_mm256_set1_epi16(1));
-          whole = multiply_pairs(whole, (Integers)sums[h][1], (Integers)_mm256_set1_epi16(256));
-          totals[h] += (to_floats(whole) - group.zeros[h] * row[run].sum) * (group.scales[h] * row[run].unit);
-        }
-      }
-    }
-    float *out = call->epilogue.out + block->first_row * call->p.columns + block->first_column + n;
-    for (int h = 0; h < 2; h++) store_some(out + h * LANES, totals[h], block->n1 - n - h * LANES);
-  }
-  return true;
-}
-#else
-INLINE bool row_by_digits(const MatmulCall *call, const Block *block) { return false; }
-#endif
-
 /* Adds `count` rows of `b`, from row `d` on, to each row of the result. */
 INLINE void add_rows(const MatmulCall *call, const Block *block, int64_t d, const int count,
                      const int type) {
@@ -164,7 +105,7 @@ INLINE void multiply_few_rows(const MatmulCall *call, const Block *block, const 
   if (type == PAIRS) {
     row_by_pairs(call, block);
   } else if (call->p.layout == PANELS || type == UINT4) {
-    if (type != UINT4 || !row_by_digits(call, block)) row_by_panels(call, block, type);
+    row_by_panels(call, block, type);
   } else if (call->p.layout == BY_ROW) {
     int64_t d = 0;
     for (; d + STREAMS <= call->depth; d += STREAMS) add_rows(call, block, d, STREAMS, type);

@@ -101,6 +101,8 @@ INLINE Pairs widen_pairs(const void *p) { return WIDEN(Pairs, int8_t, 2 * LANES,
 
 INLINE Vector to_floats(Integers x) { return __builtin_convertvector(x, Vector); }
 
+INLINE Vector magnitude(Vector x) { return (Vector)((Integers)x & INT32_MAX); }
+
 /* As in StableHLO, these two give NaN if either operand is NaN, and put -0 below +0. */
 INLINE Vector minimum(Vector a, Vector b) {
   return (Vector)((Integers)at_most(a, b) | (Integers)at_most(b, a));

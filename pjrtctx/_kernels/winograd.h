@@ -1,8 +1,9 @@
 /* 3x3 convolutions by Winograd's method F(4x4, 3x3), which needs a quarter of the multiplications.
 
    The weights are transformed in each call, from the panels that the direct method reads, so they
-   take no more memory. The method spreads an infinity or a NaN over a whole patch, so the direct
-   one is used again if any result is not finite. */
+   take no more memory. The method spreads each pixel's rounding error, infinity or NaN over a whole
+   patch. The direct one is therefore used if a window is far fainter than its patch, if the image
+   holds only whole numbers, whose sums should be exact, or if any result is not finite. */
 #pragma once
 
 /* The points are 0, +-A, +-B and infinity. These round several times less than 1 and 2 do. */
@@ -10,13 +11,16 @@
 #define B 1.5f
 #define PATCH_BLOCK (8 * ROWS) /* the patches whose products are kept at a time */
 #define CHANNEL_CHUNK (1024 / WIDTH)
+#define MOST_CONTRAST 256 /* between a patch's largest number and a window's */
 
 typedef struct {
   const MatmulCall *call;
   int64_t channels, across, down, count, blocks;
+  int64_t lines, height, width; /* an image's room, and its real size */
+  float *magnitudes;            /* [images][height][width], the largest of each pixel */
   float *patches; /* [36][patches][channels], from the patch `origin` on, with `plane` between */
   int64_t origin, plane;
-  atomic_bool *has_failed;
+  atomic_bool *has_failed, *has_fraction;
 } Winograd;
 
 /* Each of these transforms one line of a patch. The second argument is a stride. */
@@ -49,15 +53,46 @@ INLINE void transform_output(const Vector *m, int in, Vector *y, int out) {
 #undef A
 #undef B
 
+static void measure_line(const void *context, int64_t line) {
+  const Winograd *w = context;
+  const float *pixel = w->call->a + (line / w->height * w->lines + line % w->height) * w->call->p.line_size;
+  for (int64_t at = 0; !*w->has_fraction && at < w->width * w->channels; at += LANES)
+    if (sum_of(magnitude(load(pixel + at) - round_to_even(load(pixel + at)))) != 0) *w->has_fraction = true;
+  for (int64_t x = 0; x < w->width; x++, pixel += w->channels) {
+    Vector largest = {0};
+    for (int64_t c = 0; c < w->channels; c += LANES) largest = at_least(largest, magnitude(load(pixel + c)));
+    w->magnitudes[line * w->width + x] = sum_of(largest); /* which is near enough to the largest */
+  }
+}
+
+/* Whether one of the windows of the patch at this line and column of the result is too faint. */
+static bool is_uneven(const Winograd *w, int64_t image, int64_t y, int64_t x) {
+  const int64_t top = y - w->call->p.top, left = x - w->call->p.left / w->channels;
+  float sizes[6][6], largest = 0, faintest = INFINITY;
+  for (int i = 0; i < 6; i++)
+    for (int j = 0; j < 6; j++) {
+      const bool is_real = (uint64_t)(top + i) < (uint64_t)w->height && (uint64_t)(left + j) < (uint64_t)w->width;
+      sizes[i][j] = is_real ? w->magnitudes[(image * w->height + top + i) * w->width + left + j] : 0;
+      largest = MAX(largest, sizes[i][j]);
+    }
+  for (int i = 0; i < MIN(4, w->call->height - y); i++) {
+    float columns[6];
+    for (int j = 0; j < 6; j++) columns[j] = sizes[i][j] + sizes[i + 1][j] + sizes[i + 2][j];
+    for (int j = 0; j < MIN(4, w->call->width - x); j++)
+      faintest = MIN(faintest, columns[j] + columns[j + 1] + columns[j + 2]);
+  }
+  return faintest * MOST_CONTRAST < largest;
+}
+
 static void transform_patches(const Winograd *w, int64_t first, int64_t end) {
   const Matmul *p = &w->call->p;
-  const int64_t channels = w->channels, lines = p->lines ? p->lines : p->padded_lines;
-  const int64_t *dead = w->call->epilogue.dead, height = lines - dead[1], width = p->line_size / channels - dead[2];
+  const int64_t channels = w->channels, height = w->height, width = w->width;
   for (int64_t patch = first; patch < end; patch++) {
     const int64_t line = patch / w->across;
     const int64_t top = line % w->down * 4 - p->top, left = patch % w->across * 4 - p->left / channels;
     const bool is_inside = top >= 0 && top + 6 <= height && left >= 0 && left + 6 <= width;
-    const float *image = w->call->a + line / w->down * lines * p->line_size;
+    const float *image = w->call->a + line / w->down * w->lines * p->line_size;
+    if (is_uneven(w, line / w->down, line % w->down * 4, patch % w->across * 4)) *w->has_failed = true;
     float *out = w->patches + (patch - w->origin) * channels;
     for (int64_t c = 0; c < channels; c += LANES) {
       Vector d[6], half[36];
@@ -116,6 +151,7 @@ static void finish_panel(const void *context, int64_t task) {
   const int64_t panels = CEILING(p->n, WIDTH), n = task % panels * WIDTH, block = task / panels;
   const int64_t first = block_start(w, block), count = block_start(w, block + 1) - first;
   Products products[36];
+  if (*w->has_failed) return;
   multiply_patches(w, n, first, count, products);
 
   Vector lines[4][4 * PATCH_BLOCK + ROWS][2], spoiled = {0};
@@ -166,22 +202,31 @@ static void convolve_block(const void *context, int64_t block) {
   free(own.patches);
 }
 
+static void convolve_patches(FFI_CallFrame *frame, Winograd *w, int64_t threads) {
+  int64_t lines = w->call->images * w->down, panels = CEILING(w->call->p.n, WIDTH);
+  w->count = lines * w->across;
+  w->blocks = CEILING(w->count, PATCH_BLOCK);
+  if (w->blocks >= 2 * threads) { /* then each thread's patches stay in its own cache */
+    w->blocks = CEILING(w->blocks, threads) * threads;
+    parallel_for(frame, threads, w->blocks, convolve_block, w);
+  } else if (allocate_patches(w, w->count)) {
+    w->blocks = MAX(w->blocks, MIN(CEILING(threads, panels), w->count));
+    parallel_for(frame, threads, lines, transform_line, w);
+    parallel_for(frame, threads, w->blocks * panels, finish_panel, w);
+    free(w->patches);
+  }
+}
+
 /* Returns whether the result has been written. */
 static bool convolve_by_winograd(FFI_CallFrame *frame, const MatmulCall *call, int64_t threads) {
   const Matmul *p = &call->p;
-  atomic_bool has_failed = false;
-  Winograd w = {call, p->x_stride, CEILING(call->width, 4), CEILING(call->height, 4), .has_failed = &has_failed};
-  int64_t lines = call->images * w.down, panels = CEILING(p->n, WIDTH);
-  w.count = lines * w.across;
-  w.blocks = CEILING(w.count, PATCH_BLOCK);
-  if (w.blocks >= 2 * threads) { /* then each thread's patches stay in its own cache */
-    w.blocks = CEILING(w.blocks, threads) * threads;
-    parallel_for(frame, threads, w.blocks, convolve_block, &w);
-  } else if (allocate_patches(&w, w.count)) {
-    w.blocks = MAX(w.blocks, MIN(CEILING(threads, panels), w.count));
-    parallel_for(frame, threads, lines, transform_line, &w);
-    parallel_for(frame, threads, w.blocks * panels, finish_panel, &w);
-    free(w.patches);
-  }
-  return !has_failed;
+  atomic_bool has_failed = false, has_fraction = false;
+  Winograd w = {call, p->x_stride, CEILING(call->width, 4), CEILING(call->height, 4),
+                .lines = p->lines ? p->lines : p->padded_lines, .has_failed = &has_failed, .has_fraction = &has_fraction};
+  w.height = w.lines - call->epilogue.dead[1], w.width = p->line_size / w.channels - call->epilogue.dead[2];
+  if (!(w.magnitudes = malloc(call->images * w.height * w.width * sizeof(float)))) return false;
+  parallel_for(frame, threads, call->images * w.height, measure_line, &w);
+  if (has_fraction) convolve_patches(frame, &w, threads);
+  free(w.magnitudes);
+  return has_fraction && !has_failed;
 }

@@ -72,7 +72,7 @@ def test_weights_that_are_quantised_in_groups(cpu, load, dtype, m, in_place):
     assert "pjrtctx_kernel_matmul" in text
     assert "70x160xf32" not in text
     assert held_bytes(model) < 2 * weights["q"].size
-    np.testing.assert_allclose(model.run(x), layer(weights, x.astype(np.float64)), atol=2e-3)
+    np.testing.assert_allclose(model.run(x), layer(weights, x.astype(np.float64)), atol=5e-4)
 
 
 @pytest.mark.parametrize(("left", "right"), [("uint8", "int8"), ("int8", "uint8")])

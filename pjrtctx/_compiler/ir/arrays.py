@@ -103,6 +103,15 @@ def section(
     ).result
 
 
+def concatenate(values: Sequence[Value], axis: int) -> Value:
+    if len(values) == 1:
+        return values[0]
+    shape = values[0].type.shape
+    shape[axis] = sum(each.type.shape[axis] for each in values)
+    types, where = [shaped(values[0], shape)], mlir.integer(axis)
+    return mlir.create("stablehlo.concatenate", list(values), types, dimension=where).result
+
+
 def pad(
     value: Value, fill: Value, low: Sequence[int], high: Sequence[int], interior: Sequence[int]
 ) -> Value:

@@ -2,7 +2,7 @@
 
 import math
 
-from pjrtctx._compiler.ir import arrays, mlir
+from pjrtctx._compiler.ir import arrays
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
@@ -27,7 +27,7 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
         return
     with ir.InsertionPoint(op):
         image, sizes = live.unmasked(image, range(image.type.rank - 1), 0)
-        spans, is_whole = live.of_image(image, sizes), _is_whole(image)
+        spans = live.of_image(image, sizes)
         side = Side.of(kernel, [], list(range(kernel.type.rank - 1)))
         weight = packing.find(side, constants)
         if groups == 1 and matmul.is_integer(op, image, weight):
@@ -44,9 +44,8 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
     fields |= {"items": groups, "a_item_stride": inputs, "item_columns": outputs // groups}
     fields |= _rows(window, image, inputs * groups, merged)
     is_packed = groups == 1 and (fields["layout"], fields["weight_type"]) == ("PANELS", "FLOAT32")
-    # Winograd's transforms round, so they would spoil a sum of whole numbers.
-    fields["is_for_winograd"] = (
-        is_packed and _suits_winograd(window, image.type.shape[0], inputs, outputs) and not is_whole
+    fields["is_for_winograd"] = is_packed and _suits_winograd(
+        window, image.type.shape[0], inputs, outputs
     )
     size = image.type.shape[0] * int(fields["image_stride"])
     source, order = arrays.untransposed(image)
@@ -56,11 +55,6 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
         fields |= {"planes": source.type.shape[1], "lines": window.image[0]}
     scratch = [ir.RankedTensorType.get([size], ir.F32Type.get())] if fields["lines"] else []
     call.replace(op.result, "matmul", fields, [image, *operands], scratch, spans)
-
-
-def _is_whole(image: Value) -> bool:
-    conversion = mlir.producer(arrays.untransposed(image)[0], "stablehlo.convert")
-    return conversion is not None and arrays.has_type(conversion.operands[0], "i32")
 
 
 def _suits_winograd(window: Window, images: int, inputs: int, outputs: int) -> bool:

@@ -4,6 +4,7 @@ As it stands, most of its multiplications are with the zeros that dilate its inp
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -58,20 +59,19 @@ def _by_sub_pixels(op: Operation) -> Value:
         "stablehlo.reverse", [split], [split.type], dimensions=integers(phases)
     ).result
     split = arrays.transpose(split, [*range(0, 2 * rank, 2), 2 * rank, *phases, 2 * rank + 1])
-    merged = arrays.reshape(split, [*taps, inputs, math.prod(factors) * outputs])
-
     batch, *pixels = image.type.shape[:-1]
     pixels = [size + count - 1 for size, count in zip(pixels, taps, strict=True)]
-    attributes = mlir.attributes(op) | {
-        "lhs_dilation": integers([1] * rank),
-        "padding": ir.DenseElementsAttr.get(np.array([[n - 1] * 2 for n in taps], np.int64)),
-    }
-    if (groups := op.attributes["feature_group_count"].value) > 1:
-        image = repeated(image, math.prod(factors), in_runs=False)
-        attributes["feature_group_count"] = group_count(groups * math.prod(factors))
-    type = arrays.shaped(op.result, [batch, *pixels, merged.type.shape[-1]])
-    y = mlir.create("stablehlo.convolution", [image, merged], [type], **attributes).result
-    y = arrays.reshape(y, [batch, *pixels, *factors, outputs])
+
+    def joined(*chosen: tuple[int, range]) -> Value:
+        """Convolves apart the sub-pixels whose first tap is padding, since `0 * inf` is NaN."""
+        if (axis := len(chosen)) == rank:
+            return _convolved(op, split, chosen, [batch, *pixels])
+        whole = factors[axis] - extra[axis]
+        kinds = (0, range(whole)), (1, range(whole, factors[axis]))
+        parts = [joined(*chosen, kind) for kind in kinds if kind[1]]
+        return arrays.concatenate(parts, 1 + rank + axis)
+
+    y = joined()
     y = arrays.transpose(
         y, [0, *(1 + n + rank * k for n in range(rank) for k in (0, 1)), 2 * rank + 1]
     )
@@ -81,3 +81,28 @@ def _by_sub_pixels(op: Operation) -> Value:
     return arrays.section(
         y, starts, [a + b for a, b in zip(starts, op.result.type.shape, strict=True)]
     )
+
+
+def _convolved(
+    op: Operation, split: Value, chosen: Sequence[tuple[int, range]], pixels: list[int]
+) -> Value:
+    """`chosen` has each axis's first tap and sub-pixels. The result has an axis for the latter."""
+    image, rank, (firsts, phases) = op.operands[0], len(chosen), zip(*chosen, strict=True)
+    taps, inputs, outputs = split.type.shape[:rank], split.type.shape[rank], split.type.shape[-1]
+    shape, count = [*pixels, *map(len, phases), outputs], math.prod(map(len, phases))
+    if any(first == size for first, size in zip(firsts, taps, strict=True)):
+        return arrays.filled(0, op.result, shape)
+    starts = [*firsts, 0, *(each.start for each in phases), 0]
+    part = arrays.section(split, starts, [*taps, inputs, *(each.stop for each in phases), outputs])
+    kernel = arrays.reshape(part, [*part.type.shape[: rank + 1], count * outputs])
+    padding = [[size - 1 - first, size - 1] for first, size in zip(firsts, taps, strict=True)]
+    attributes = mlir.attributes(op) | {
+        "lhs_dilation": integers([1] * rank),
+        "padding": ir.DenseElementsAttr.get(np.array(padding, np.int64)),
+    }
+    if (groups := op.attributes["feature_group_count"].value) > 1:
+        image = repeated(image, count, in_runs=False)
+        attributes["feature_group_count"] = group_count(groups * count)
+    type = arrays.shaped(op.result, [*pixels, count * outputs])
+    y = mlir.create("stablehlo.convolution", [image, kernel], [type], **attributes).result
+    return arrays.reshape(y, shape)
