@@ -29,6 +29,7 @@ from pjrtctx._compiler.legalize import (
     inline,
     precision,
     shapes,
+    subnormals,
     versions,
 )
 from pjrtctx._compiler.optimize import (
@@ -123,6 +124,8 @@ def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Out
         if on_cpu:
             host_placement.drop(module)
         inline.apply(module)
+        if on_cpu:
+            subnormals.apply(module)
         custom_calls.refuse_reserved(module)
         sites = callbacks.bind(module, spec.callbacks)
         if spec.matmul_precision is not None:

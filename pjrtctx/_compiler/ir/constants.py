@@ -11,7 +11,7 @@ from pjrtctx._compiler.ir.arrays import nbytes
 from pjrtctx._compiler.ir.function import Function, edit
 from pjrtctx._compiler.ir.mlir import Module, Operation, Value
 from pjrtctx._compiler.legalize import entry
-from pjrtctx._types.dtypes import BY_MLIR
+from pjrtctx._types.dtypes import BY_MLIR, Array
 
 GROWTH, SLACK_BYTES = 1.25, 4096  # what padding may add, and still count as no growth
 LARGE_BYTES = 16 * 2**10
@@ -201,3 +201,16 @@ def _is_movable(op: Operation) -> bool:
         and own.issuperset(each.operands)
         for each in inner
     )
+
+
+def floats(value: Value) -> Array | None:
+    """Returns in float64 the numbers that a small constant has, or the one that fills it."""
+    op = mlir.producer(arrays.spread(value)[0], "stablehlo.constant")
+    if op is None or not arrays.has_type(value, "f16", "bf16", "f32", "f64"):
+        return None
+    if (number := arrays.splat(op.result)) is not None:
+        return np.array(number)
+    if nbytes(op.result) > LARGE_BYTES or not (data := contents(op)):
+        return None
+    dtype = BY_MLIR[str(value.type.element_type)].dtype
+    return np.frombuffer(data, dtype).astype(np.float64).reshape(op.result.type.shape)

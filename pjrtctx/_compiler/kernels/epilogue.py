@@ -103,6 +103,8 @@ def _node(
             return None
     if name == "divide" and inputs[1].number is not None and rounding.is_rounded(op.result):
         return Node("DIVIDE", *inputs)  # and not a product with the reciprocal
+    if name == "add" and any(x.number for x in inputs) and rounding.is_delicate(op.result):
+        return Node("ROUNDED_ADD", *inputs)
     return expressions.FORMULAS[name](*inputs)
 
 

@@ -14,7 +14,7 @@ Fields = dict[str, int | str]
 
 # What an operation is called when its operands change places.
 _REVERSED = {
-    **{name: name for name in ("ADD", "MULTIPLY", "MULTIPLY_ADD", "MAXIMUM", "MINIMUM", "EQUAL")},
+    **{name: name for name in ("ADD", "MULTIPLY", "ROUNDED_ADD", "MAXIMUM", "MINIMUM", "EQUAL")},
     **{"AND": "AND", "OR": "OR", "XOR": "XOR", "AND_NOT": "CLEAR"},
     **{"SUBTRACT": "SUBTRACT_FROM", "DIVIDE": "DIVIDE_INTO"},
     **{"LESS": "GREATER", "LESS_EQUAL": "GREATER_EQUAL"},
@@ -159,7 +159,7 @@ def steps(result: Node) -> list[Fields] | None:
         if operation == "ADD" and follows_product and rest[0].number is not None:
             found[-1] |= {"operation": "MULTIPLY_ADD", "addend": rest[0].index}
         else:
-            step(operation, *rest)
+            step(operation.removeprefix("ROUNDED_"), *rest)  # which is an ADD that is never fused
         uses.subtract(node.operands)
         held = node
     return found

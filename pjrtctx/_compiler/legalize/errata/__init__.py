@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.mlir import Module, Operation, ir
-from pjrtctx._compiler.legalize.errata import arithmetic, control, cudnn, indexing, padding
+from pjrtctx._compiler.legalize.errata import algebra, arithmetic, control, cudnn, indexing, padding
 from pjrtctx._types.options import XlaOverride
 
 Version = tuple[int, ...]
@@ -142,9 +142,45 @@ ERRATA = (
     ),
     Erratum(
         "",
-        "A float is divided by a constant, and the quotient is rounded or compared",
+        "A division becomes a product, whose factor is out of range or whose last bit matters",
         "divide",
-        arithmetic.keep_divisor,
+        algebra.keep_divisor,
+        fixed_in=NEVER,
+    ),
+    Erratum(
+        "",
+        "A division by a broadcast becomes a product",
+        "divide",
+        algebra.keep_broadcast_divisor,
+        only_on=CPU,
+        since=AFTER_CPU_PLUGIN,
+    ),
+    Erratum(
+        "",
+        "A sum is regrouped around its constants, as in `1 - p + 1e-9`",
+        "add subtract",
+        algebra.keep_sum,
+        fixed_in=NEVER,
+    ),
+    Erratum(
+        "",
+        "A product or a quotient is regrouped, as in `(a / b) / c`, or a mask becomes a selection",
+        "multiply divide",
+        algebra.keep_product,
+        fixed_in=NEVER,
+    ),
+    Erratum(
+        "",
+        "A NaN is compared with zero, after `abs`, `exp` or a square",
+        "compare",
+        algebra.keep_nan_unordered,
+        fixed_in=NEVER,
+    ),
+    Erratum(
+        "",
+        "A product is fused into a sum that reaches a root, a logarithm, a divisor or a comparison",
+        "add subtract",
+        algebra.round_products,
         fixed_in=NEVER,
     ),
     Erratum(
@@ -197,9 +233,10 @@ ERRATA = (
     ),
     Erratum(
         "openxla/xla#42732 jax-ml/jax#37919",
-        "The inner value of `log(exp(x))` or `sqrt(x * x)` overflows",
-        "log sqrt",
-        arithmetic.keep_overflow,
+        "The inner value of `log(exp(x))`, `pow(exp(a), b)` or `sqrt(x * x)` overflows",
+        "log sqrt rsqrt power",
+        algebra.keep_inverse,
+        fixed_in=NEVER,
     ),
     Erratum(
         "openxla/xla#44936",
@@ -238,10 +275,19 @@ ERRATA = (
     ),
     Erratum(
         "jax-ml/jax#38609",
-        "The softmax of a product has large or fully masked logits",
-        "subtract",
-        arithmetic.round_logits,
-        only_on=CPU,
+        "A float meets its own maximum, and is computed in another way for that",
+        "compare subtract",
+        algebra.compute_alike,
+        fixed_in=NEVER,
+    ),
+    Erratum(
+        "",
+        "A narrow float is compared with its own maximum, and only one of them is rounded",
+        "compare",
+        only_on=CPU + GPUS,
+        fixed_in=NEVER,
+        options={"xla_allow_excess_precision": False},
+        applies_to=algebra.compares_narrow_kin,
     ),
     Erratum(
         "openxla/xla#48160 openxla/xla#47370",

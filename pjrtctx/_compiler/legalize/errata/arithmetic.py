@@ -5,19 +5,10 @@ import math
 from pjrtctx._compiler.ir import arrays, mlir, rounding
 from pjrtctx._compiler.ir.arrays import filled, select
 from pjrtctx._compiler.ir.mlir import Operation, Value, compare, elementwise, ir, stablehlo
-from pjrtctx._compiler.ir.patterns import Op
 from pjrtctx._compiler.legalize.errata import barriers
 
 ERF_IS_ONE = 3.8325069  # from here on, erf rounds to 1 in float32
 INACCURATE_LOG1P = 0.25, 0.6  # the magnitudes of the negative arguments that XLA gets wrong
-
-_SQUARE = Op("multiply", "x", "x")
-_CANCELLED = (
-    Op("log", Op("exponential|power")),
-    Op("sqrt", _SQUARE),
-    Op("sqrt", Op("abs", _SQUARE)),
-)
-_SHIFTED_PRODUCT = Op("subtract", Op("multiply|divide", name="logits"), Op("broadcast_in_dim"))
 
 
 def keep_narrow_bitcast(op: Operation) -> None:
@@ -75,13 +66,6 @@ def keep_division(op: Operation) -> None:
         barriers.hide_operand(op, 1)
 
 
-def keep_divisor(op: Operation) -> None:
-    """XLA multiplies by a constant's reciprocal, and `floor(41 * (1 / 41))` is 0."""
-    divisor = op.operands[1]
-    if _is_float(divisor) and barriers.may_be_constant(divisor) and rounding.is_rounded(op.result):
-        barriers.hide_operand(op, 1)
-
-
 def round_exactly(op: Operation) -> None:
     """A GPU's float32 quotient or root may be two places off. float64's rounds to the right one.
 
@@ -118,11 +102,6 @@ def hide_sign(op: Operation) -> None:
     kinds = {getattr(mlir.producer(value), "name", value) for value in op.operands}
     if op.name != "stablehlo.multiply" or len(kinds) == 1:
         barriers.hide(op.result)
-
-
-def keep_overflow(op: Operation) -> None:
-    if any(pattern.match(op.result) is not None for pattern in _CANCELLED):
-        barriers.hide_operand(op, 0)
 
 
 def compare_parts(op: Operation) -> None:
@@ -174,15 +153,6 @@ def atan2_of_zeros(op: Operation) -> None:
             turn = select(_has_sign_bit(y), filled(-math.pi, x), filled(math.pi, x))
             both = elementwise("and", compare("EQ", x, zero), compare("EQ", y, zero))
             replace(select(both, select(_has_sign_bit(x), turn, y), op.result))
-
-
-def round_logits(op: Operation) -> None:
-    """Stops `x * c - max(x * c)` from becoming a fused multiply-add, whose maximum is not 0."""
-    found = _SHIFTED_PRODUCT.match(op.result)
-    if found and _is_static(logits := found["logits"], "f16", "bf16", "f32", "f64"):
-        is_reduced = any(user.name == "stablehlo.reduce" for user in mlir.users(logits))
-        if is_reduced:
-            op.operands[0] = select(compare("NE", logits, logits), filled(math.nan, logits), logits)
 
 
 def _computes(op: Operation, function: str) -> bool:
