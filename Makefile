@@ -15,7 +15,7 @@ RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -n auto --dist worksteal
 SOURCES := pyproject.toml setup.py $(wildcard pjrtctx/_drivers/native/*.[ch] pjrtctx/_kernels/*.[ch])
 # What a machine for PyTorch and JAX lacks, and the oracles, whose old releases have faults.
-CARRIED := cffi platformdirs pycparser ml_dtypes onnx onnxruntime
+CARRIED := cffi platformdirs pycparser google-re2 mmh3 ml_dtypes onnx onnxruntime
 OFFLINE := PYTHONPATH=$(CURDIR):$(CURDIR)/build/carried
 
 .PHONY: run test test-tiers test-frameworks test-libraries test-all test-tpu test-gpu fuzz sanitize lint bench
@@ -42,7 +42,7 @@ test-libraries:
 	$(LIBRARIES_VENV)/bin/pip install --quiet --no-deps --force-reinstall opencv-python-headless
 	$(if $(WHOLE),$(LIBRARIES_VENV)/bin/pip install --quiet torch==2.13.0 optimum-onnx onnxscript accelerate)
 	$(LIBRARIES_VENV)/bin/python -m pytest -n auto -m "classical or libraries" $(PYTEST_FLAGS) \
-		tests/libraries tests/onnx_format/test_classical.py
+		tests/libraries tests/onnx_format/test_classical.py tests/onnx_format/test_untidy_data.py
 
 test-all:
 	WHOLE=1 $(MAKE) test test-tiers test-frameworks test-libraries

@@ -17,6 +17,10 @@ def test_a_graph_gives_its_saved_results(accelerator_or_cpu, name):
         results = session.run(None, {key[3:]: case[key] for key in case if key.startswith("in_")})
         for spec, actual in zip(session.get_outputs(), results, strict=True):
             wanted = case[f"out_{spec.name}"]
+            if wanted.dtype.kind != "f":
+                wanted = wanted.astype(object) if wanted.dtype.kind == "U" else wanted
+                np.testing.assert_array_equal(actual, wanted, strict=True)
+                continue
             tolerance = {"float16": 2e-2, "float32": 1e-3}.get(wanted.dtype.name, 0)
-            scale = min(np.abs(wanted.astype(float)).max(initial=0), 1)
+            scale = min(np.abs(wanted[np.isfinite(wanted)]).max(initial=0), 1)
             np.testing.assert_allclose(actual, wanted, tolerance, tolerance * scale, strict=True)

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from pjrtctx._formats.onnx import text
+from pjrtctx._formats.onnx import lookups, text
+from pjrtctx._formats.onnx.element_types import DTYPES
 from pjrtctx._formats.onnx.source import OnnxSource
 from pjrtctx._formats.onnx.steps import Step
 from pjrtctx._runtime import arguments
@@ -21,8 +22,7 @@ from pjrtctx._weights.store import Weight
 
 Function = Callable[..., Sequence[Any]]
 
-STRING = 8  # among ONNX's element types
-_NAMES = {"float": "float32", "double": "float64"}
+_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
 
 _seeds = [np.random.SeedSequence()]
@@ -42,7 +42,9 @@ def given(value: Any, declared: str, spec: TensorSpec) -> Any:
     if kind == "seq" and isinstance(value, list | tuple):
         return [given(each, inner, spec) for each in value]
     if kind == "map" and isinstance(value, Mapping):
-        return dict(value)
+        found, item = lookups.Map(value), inner.partition("tensor(")[2].rstrip(")")
+        found.dtype = np.dtype(_NAMES.get(item, item))
+        return found
     if declared == "tensor(string)":
         array = np.asarray(value, object)
         if not arguments.fits(array.shape, spec):
@@ -75,13 +77,13 @@ def function(step: Step, graphs: Sequence[OnnxSource], weights: Sequence[Weight]
         )
         draws = np.random.default_rng(start)
         return lambda: [draws.integers(2**32, size=2, dtype=np.uint32)]
-    if step.operator == "Cast" and attributes["to"] == STRING:
-        return lambda x: [text.as_text(x)]
+    if step.operator == "Cast":
+        return lambda x: [_cast(x, DTYPES.get(attributes["to"], np.dtype(object)))]
     if own := _OWN.get(step.operator):
         return lambda *inputs: [own(*inputs, **attributes)]
-    if make := text.OPERATORS.get(step.operator):
+    if make := text.OPERATORS.get(step.operator) or lookups.OPERATORS.get(step.operator):
         made = make(**attributes)
-        return lambda *inputs: [made(*inputs)]
+        return lambda *inputs: y if isinstance(y := made(*inputs), tuple) else [y]
     return partial(_by_reference, cache(partial(_evaluator, graphs[0].skeleton)), step.inputs)
 
 
@@ -105,6 +107,10 @@ def _by_reference(evaluator: Callable[[], Any], names: Sequence[str], *inputs: A
     results = evaluator().run(None, feed)
     is_text = (isinstance(y, np.ndarray) and y.dtype.kind == "U" for y in results)
     return [y.astype(object) if each else y for y, each in zip(results, is_text, strict=True)]
+
+
+def _cast(x: Any, dtype: Any) -> Any:
+    return text.as_text(x) if dtype.hasobject else text.as_numbers(x, dtype)
 
 
 def _place(sequence: list[Any], position: Any, room: int = 0) -> int:
@@ -146,6 +152,7 @@ def _zipped(x: Any, *, classlabels_strings: Any = None, classlabels_int64s: Any 
 
 _OWN: dict[str, Callable[..., Any]] = {
     "ArrayFeatureExtractor": lambda x, indices: np.atleast_2d(x)[..., indices.ravel()],
+    "CastLike": lambda x, like, **_: _cast(x, like.dtype),
     "ConcatFromSequence": lambda sequence, *, axis, new_axis=0: (
         np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
     ),

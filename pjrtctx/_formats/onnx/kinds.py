@@ -13,13 +13,14 @@ TEXT, SEQUENCE, OPTIONAL, MAP = "text", "sequence", "optional", "map"
 HOST_ONLY = (
     *("CastMap", "CategoryMapper", "DictVectorizer", "ImageDecoder", "RandomKey", "RegexFullMatch"),
     *("StringConcat", "StringNormalizer", "StringSplit", "TfIdfVectorizer", "Tokenizer", "ZipMap"),
+    "MurmurHash3",
 )
 _RESULTS = {
     **dict.fromkeys(("StringConcat", "StringNormalizer", "StringSplit", "Tokenizer"), TEXT),
     **dict.fromkeys(("SequenceEmpty", "SequenceConstruct", "SequenceInsert"), SEQUENCE),
     **dict.fromkeys(("SequenceErase", "SplitToSequence"), SEQUENCE),
     **dict.fromkeys(("Shape", "Size", "Equal", "RegexFullMatch", "TfIdfVectorizer"), ""),
-    **dict.fromkeys(("OneHotEncoder", "DictVectorizer", "OptionalHasElement"), ""),
+    **dict.fromkeys(("OneHotEncoder", "DictVectorizer", "OptionalHasElement", "MurmurHash3"), ""),
     "ZipMap": MAP,
 }
 

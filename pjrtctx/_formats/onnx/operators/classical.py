@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pjrtctx._formats.onnx import text
+from pjrtctx._formats.onnx import lookups
 from pjrtctx._formats.onnx.operators.indexing import take
 from pjrtctx._formats.onnx.operators.table import Context, operator
 from pjrtctx._formats.onnx.ranges import jnp, lax
@@ -50,7 +50,8 @@ def normalizer(x: Value, *, norm: str = "MAX") -> Value:
 
 
 @operator("Binarizer", ML)
-def binarizer(x: Value, *, threshold: float = 0) -> Value:
+def binarizer(x: Value, *, threshold: float = 0, context: Context) -> Value:
+    context.require(x == x, "its input has a NaN")
     return (x > threshold).astype(x.dtype)
 
 
@@ -77,7 +78,9 @@ def one_hot_encoder(
     zeros: int = 1,
     context: Context,
 ) -> Value:
-    is_hot = x.astype(np.int64)[..., None] == np.array(cats_int64s, np.int64)
+    is_hot = (x.astype(np.int64)[..., None] == np.array(cats_int64s, np.int64)) & (x == x)[
+        ..., None
+    ]
     if not zeros:
         context.require(is_hot.any(-1), "a category is unknown")
     return is_hot.astype(np.float32)
@@ -85,10 +88,10 @@ def one_hot_encoder(
 
 @operator("LabelEncoder", ML)
 def label_encoder(x: Value, **given: Any) -> Value:
-    keys, values = text.listed(given, "keys"), text.listed(given, "values")
+    keys, values = lookups.listed(given, "keys"), lookups.listed(given, "values")
     column = x[..., None]
     is_key = (column == keys) | ((column != column) & (keys != keys))
-    default = np.array(text.label_default(given, values.dtype), values.dtype)
+    default = np.array(lookups.label_default(given, values.dtype), values.dtype)
     return jnp.where(is_key.any(-1), jnp.take(values, is_key.argmax(-1), 0), default)
 
 
@@ -138,6 +141,8 @@ def linear_classifier(
     if len(intercepts) > 1:
         return jnp.take(labels, y.argmax(1), 0), transformed(y, post_transform)
     chosen = jnp.take(labels, (y[:, 0] > 0).astype(np.int32), 0)
+    if post_transform == "LOGISTIC":
+        return chosen, lax.logistic(jnp.concatenate([-y, y], 1))
     return chosen, jnp.concatenate([1 - y, y], 1)
 
 

@@ -25,14 +25,15 @@ from pjrtctx._formats.onnx.ranges import jnp, lax
 from pjrtctx._formats.onnx.values import Value
 
 
-def _activated(x: Value, name: str, parameters: Sequence[float]) -> Value:
+def _activated(x: Value, name: str, parameters: Sequence[float | None]) -> Value:
     if not name:
         return x
     if name == "Clip":
         return arithmetic.clip(x, *parameters, xp=jnp)
-    names = {"LeakyRelu": 1, "Elu": 1, "ThresholdedRelu": 1, "HardSigmoid": 2, "Selu": 2}
-    keys = ("alpha", "gamma" if name == "Selu" else "beta")[: names.get(name, 0)]
-    return TABLE["", name]([x], dict(zip(keys, parameters, strict=False)), None, jnp)[0]
+    keys = ("alpha", "gamma" if name == "Selu" else "beta")
+    return TABLE["", name](
+        [x], {k: v for k, v in zip(keys, parameters, strict=False) if v is not None}, None, jnp
+    )[0]
 
 
 @operator("FusedConv", MICROSOFT)
@@ -66,9 +67,7 @@ def fused_gemm(
     activation_gamma: float | None = None,
     **attributes: Any,
 ) -> Value:
-    given = [
-        each for each in (activation_alpha, activation_beta, activation_gamma) if each is not None
-    ]
+    given = activation_alpha, activation_gamma if activation == "Selu" else activation_beta
     return _activated(gemm(*inputs, **attributes), activation, given)
 
 

@@ -164,7 +164,7 @@ def classifier(
         return jnp.take(labels, y.argmax(1), 0), transformed(y.astype(np.float32), post_transform)
     # With two classes the trees may vote for only one, which ONNX Runtime takes for the second.
     y = (y[:, voted[0]] + (base[-1] if base.size else 0)).astype(np.float32)
-    is_share = np.nanmin(forest.votes) >= 0 and base.size < 2
+    is_share = np.nanmin(forest.votes) >= 0 and base.size < 2 and post_transform != "LOGISTIC"
     chosen = jnp.take(labels, (y > 0.5 * is_share).astype(np.int32), 0)
     if is_share:
         return chosen, jnp.stack([1 - y, y], 1)
