@@ -3,8 +3,6 @@
 import json
 import os
 import re
-import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path, PureWindowsPath
@@ -16,9 +14,6 @@ from pjrtctx._types.errors import ArgumentError, LoadError
 
 HEAD_BYTES = 4096
 MAX_JSON_BYTES = 100 * 2**20
-MAX_HELD_FILES = 256  # some models have a file for each tensor, and descriptors would run out
-
-_TO_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 _CONVERT = "which must be converted to ONNX first:"
 _TF2ONNX = f"{_CONVERT} `python -m tf2onnx.convert --%s PATH --output model.onnx`"
@@ -97,38 +92,17 @@ def version_of(path: Path) -> str:
 
 
 def reopener(path: Path) -> Callable[[], AbstractContextManager[BinaryIO]]:
-    """Returns a function that opens the file later, as it is now.
-
-    The file is held open, so deleting or replacing it does no harm. Only writing into it does.
-    """
-    if (held := _held.get(version := version_of(path))) is None:
-        held = _HeldFile(path.absolute(), stays_open=len(_held) < MAX_HELD_FILES)
-        _held[version] = held
-    return held.opened
-
-
-class _HeldFile:
-    def __init__(self, path: Path, stays_open: bool) -> None:
-        self._path, self._state, self._lock = path, _state(path.stat()), threading.Lock()
-        self._descriptor = os.open(path, _TO_READ) if stays_open else None
-        if self._descriptor is not None:
-            weakref.finalize(self, os.close, self._descriptor)
+    """Returns a function that opens the file later in a load, and refuses it if it has changed."""
+    path, version = path.absolute(), version_of(path)
 
     @contextmanager
-    def opened(self) -> Iterator[BinaryIO]:
-        where = self._path if self._descriptor is None else self._descriptor
-        with self._lock, open(where, "rb", closefd=self._descriptor is None) as file:
-            if _state(os.fstat(file.fileno())) != self._state:
-                raise LoadError("it has changed since the model was loaded")
-            file.seek(0)
+    def opened() -> Iterator[BinaryIO]:
+        with path.open("rb") as file:
             yield file
+        if version_of(path) != version:
+            raise LoadError("it changed while the model was loading")
 
-
-_held = weakref.WeakValueDictionary[str, _HeldFile]()
-
-
-def _state(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return opened
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -52,7 +52,6 @@ def write(model: ModelFile, path: Path) -> None:
             "program": put(model.source.portable()),
             "language": "onnx" if isinstance(model.source, OnnxSource) else "stablehlo",
             "function": model.function,
-            "known": [],  # which the format has, and only earlier releases read
             "buckets": dict(model.buckets),
             "origin": model.producer if model.format == "bundle" else model.format,
             "platforms": model.platforms,

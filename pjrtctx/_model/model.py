@@ -167,7 +167,6 @@ class Model:
 
         Raises:
             ArgumentError: The file cannot be written, or the model has no weights to store.
-            LoadError: A weight cannot be restored, because its file or array has changed.
         """
         if not isinstance(weights, bool):
             raise ArgumentError(f"weights must be True or False, not {type(weights).__name__}")

@@ -27,6 +27,7 @@ class Cache:
             raise ArgumentError(f"cache must be a folder, True or False, not {choice!r}")
         if choice is True:
             choice = os.environ.get("PJRTCTX_CACHE_DIR") or True
+        self.is_named = not isinstance(choice, bool)
         self._choice = choice if isinstance(choice, bool) else Path(choice).expanduser().absolute()
 
     @staticmethod

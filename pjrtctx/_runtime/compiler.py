@@ -41,6 +41,7 @@ class Compiler:
     chosen: tuple[Device, ...] = ()  # by default, the first devices that a program needs
     options: CompileOptions = field(default_factory=CompileOptions)
     callbacks: Callbacks = field(default_factory=dict)
+    own_cache: Cache | None = None  # in the place of the platform's
 
     def spec(self, **of_the_model: Any) -> CompileSpec:
         """Returns a CompileSpec with these fields. The platform and options decide the rest."""
@@ -57,6 +58,10 @@ class Compiler:
             **of_the_model,
         )
 
+    @property
+    def cache(self) -> Cache:
+        return self.own_cache or self.backend.cache
+
     def devices(self, count: int) -> tuple[Device, ...]:
         return self.backend.devices_for(count, self.chosen)
 
@@ -70,7 +75,7 @@ class Compiler:
     def native_code(self, source: Compilable, spec: CompileSpec) -> bytes:
         """Returns code for a bundle, with which loading compiles nothing."""
         with self.backend.client.in_use():
-            entry = self.backend.cache.get(self._cache_key(source.digest, spec))
+            entry = self.cache.get(self._cache_key(source.digest, spec))
             stored = native_code.unpack(entry) if entry else self._build(source, spec)[0]
             where = self._where(stored.info, is_main=False)
             native = [self._weight_program(code, where)[0] for code in stored.weight_programs]
@@ -113,7 +118,7 @@ class Compiler:
     @property
     def _cache(self) -> Cache:
         """The processes of a job may compile together, so none may skip it."""
-        return self.backend.cache if self._is_alone else Cache(False)
+        return self.cache if self._is_alone else Cache(False)
 
     def _compile(self, source: Compilable, spec: CompileSpec, trusted: bytes | None) -> Compiled:
         key, program = self._cache_key(source.digest, spec), None

@@ -1,5 +1,8 @@
 """Every exception that pjrtctx raises."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class Error(Exception):
     """The root of pjrtctx's exceptions. `code` is the plugin's status code, if it gave one."""
@@ -27,6 +30,11 @@ class ArgumentError(Error, TypeError, ValueError):
 
 class ExecutionError(Error, RuntimeError):
     """A run or a transfer failed."""
+
+    _results: Sequence[Any] = ()  # of a program that failed a check, which may hold donated caches
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.code)
 
 
 class ExchangeError(ArgumentError, BufferError):

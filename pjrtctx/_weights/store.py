@@ -6,7 +6,8 @@ their entries, and the store only finds them, so an entry goes when its last use
 
 import itertools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,9 +16,10 @@ from pjrtctx._compiler.spec import Form
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._types.dtypes import Array
 from pjrtctx._weights.evaluate import undo
+from pjrtctx._weights.spill import Spill
 from pjrtctx._weights.tensor import Tensor
 
-REREAD_BYTES = 2**20  # a smaller weight is not worth reading from its file a second time
+SPILLED_BYTES = 2**20  # a smaller weight is not worth writing to a file
 
 _serials = itertools.count()
 _serial_of_buffer: dict[int, int] = {}
@@ -36,9 +38,11 @@ class Weight:
     def __init__(self, tensor: Tensor) -> None:
         self.shape, self.dtype, self.nbytes = tensor.shape, tensor.dtype, tensor.nbytes
         self.identity = f"{tensor.place or _serial(tensor.content)} {tensor.shape} {tensor.dtype}"
-        self._file = tensor if callable(tensor.content) else None
+        self._is_from_file = tensor.place is not None
+        # Where its values can be read again, whatever becomes of the user's file.
+        self._spare = tensor if callable(tensor.content) and not self._is_from_file else None
         self._home: Tensor | Entry = tensor
-        self._is_borrowed = isinstance(tensor.content, np.ndarray)
+        self._is_borrowed = self._is_from_file or isinstance(tensor.content, np.ndarray)
 
     def values(self) -> Tensor:
         if isinstance(home := self._home, Tensor):
@@ -57,6 +61,7 @@ class WeightStore:
         self.entries = weakref.WeakValueDictionary[Hashable, Entry]()
         # For each weight and device, an entry from which the weight can be restored.
         self.lossless = weakref.WeakValueDictionary[Hashable, Entry]()
+        self._spill: Callable[[], Spill | None] = lambda: None
 
     def add(self, key: Hashable, buffer: Buffer, chain: Sequence[Form]) -> Entry:
         return self.entries.setdefault(key, Entry(buffer, chain))
@@ -69,16 +74,20 @@ class WeightStore:
 
     def release(self, weight: Weight) -> None:
         """Keeps as little as it safely can of a weight that no entry in use can give back."""
-        if weight._file and weight.nbytes >= REREAD_BYTES:
-            weight._home = weight._file
-        else:
-            self.secure(weight)
+        if weight._is_from_file and not weight._spare and weight.nbytes >= SPILLED_BYTES:
+            with suppress(OSError):  # it then stays in memory
+                self._spill = weakref.ref(spill := self._spill() or Spill())
+                weight._spare = spill.put(weight.values().read())
+        if weight._spare:
+            weight._home, weight._is_borrowed = weight._spare, False
+        elif weight._is_borrowed:
+            own = np.array(weight.values().read())
+            weight._home, weight._is_borrowed = Tensor(weight.shape, weight.dtype, own), False
 
     def secure(self, weight: Weight) -> None:
-        """Copies the values if they are still in the user's array, which may change."""
+        """Copies the values if they are still in the user's array or file, which may change."""
         if weight._is_borrowed:
-            weight._home = Tensor(weight.shape, weight.dtype, weight.values().read().copy())
-            weight._is_borrowed = False
+            self.release(weight)
 
 
 def _serial(content: object) -> int:

@@ -57,6 +57,13 @@ def in_file(path: Path, offset: int, shape: tuple[int, ...], dtype: DType) -> Te
     return Tensor(shape, dtype, read_into, f"{version_of(path)} {offset}")
 
 
+def in_bytes(data: bytes, offset: int, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    def read_into(array: Array) -> None:
+        array[...] = np.frombuffer(data, dtype, array.size, offset).reshape(shape)
+
+    return Tensor(shape, dtype, read_into)
+
+
 def fill(array: Array, file: Any) -> None:
     memory = array.reshape(-1).view(np.uint8)
     for start in range(0, len(memory), CHUNK_BYTES):

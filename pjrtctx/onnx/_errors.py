@@ -1,10 +1,11 @@
 """Raises pjrtctx's errors so that `except` clauses for ONNX Runtime's classes catch them too."""
 
+import copyreg
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import cast
+from typing import Any, cast
 
 from pjrtctx._types.errors import ArgumentError, Error, LoadError, PlatformUnavailable
 
@@ -13,6 +14,7 @@ _NAMES = """
     ModelLoaded ModelRequiresCompilation NoModel NoSuchFile NotFound NotImplemented RuntimeException
 """
 CLASSES: dict[str, type] = {name: type(name, (Exception,), {}) for name in _NAMES.split()}
+globals().update(CLASSES)  # where pickle looks for them
 
 
 @contextmanager
@@ -20,10 +22,10 @@ def translated() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        real = sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state")
-        names = _counterparts(error)
-        bases = [*map(CLASSES.get, names), *(getattr(real, name) for name in names if real)]
-        both = _joined(cast(type, type(error)), *dict.fromkeys(bases))(str(error), error.code)
+        if isinstance(type(error), _Joined):
+            raise
+        both = _class_for(type(error), _counterparts(error))(str(error), error.code)
+        vars(both).update(vars(error))
         raise both.with_traceback(error.__traceback__) from error.__cause__
 
 
@@ -40,9 +42,22 @@ def _counterparts(error: Error) -> tuple[str, ...]:
     return "Fail", "InvalidArgument", "RuntimeException"
 
 
-@cache
-def _joined(own: type[Error], *others: type) -> type[Error]:
-    def reduce(error: Error) -> tuple[type, tuple[object, ...]]:
-        return own, (str(error), error.code)
+class _Joined(type):
+    """The type of our made-up classes, which pickle cannot find by their names."""
 
-    return type(own.__name__, (own, *others), {"__module__": own.__module__, "__reduce__": reduce})
+    recipe: Any
+
+
+def _class_for(own: type[Error], names: tuple[str, ...]) -> type[Error]:
+    real = sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state")
+    bases = [*map(CLASSES.get, names), *(getattr(real, name) for name in names if real)]
+    return _joined(cast(type, own), names, *dict.fromkeys(bases))
+
+
+@cache
+def _joined(own: type[Error], names: tuple[str, ...], *others: type) -> type[Error]:
+    members = {"__module__": own.__module__, "recipe": (own, names)}
+    return cast(type[Error], _Joined(own.__name__, (own, *others), members))
+
+
+copyreg.pickle(_Joined, lambda kind: (cast(Any, _class_for), kind.recipe))

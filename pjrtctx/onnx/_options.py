@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from enum import IntEnum
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from pjrtctx._formats.onnx import host
 from pjrtctx._types.errors import ArgumentError
+
+T = TypeVar("T")
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -93,6 +95,17 @@ class RunOptions(SimpleNamespace):
     def add_active_adapter(self, adapter: Any) -> None:
         """Raises ArgumentError, because an adapter would change the results."""
         raise ArgumentError("LoRA adapters are not supported; feed the adapter's tensors as inputs")
+
+
+def require_own(options: Any, kind: type[T]) -> T:
+    """ONNX Runtime's own objects hide initializers and adapters, which would change results."""
+    if not isinstance(options, kind):
+        given = f"{type(options).__module__}.{type(options).__name__}"
+        raise ArgumentError(
+            f"the options must be a pjrtctx.onnx.{kind.__name__}, not {given}, whose contents "
+            "pjrtctx cannot read"
+        )
+    return options
 
 
 def _entry(entries: dict[str, str], key: str) -> str:

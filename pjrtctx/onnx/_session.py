@@ -1,11 +1,10 @@
 """`InferenceSession`, as ONNX Runtime has it."""
 
 import os
-import tempfile
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
@@ -18,13 +17,15 @@ from pjrtctx._formats import onnx
 from pjrtctx._formats.model_file import Request
 from pjrtctx._formats.onnx.source import OnnxSource
 from pjrtctx._model.binding import Binding
+from pjrtctx._model.graph.runner import GraphRunner
 from pjrtctx._model.loader import Loader
 from pjrtctx._model.model import Model, runner_for, waiters
+from pjrtctx._runtime.cache import Cache
 from pjrtctx._targets.system import logger
 from pjrtctx._types.errors import ArgumentError, Error, ExecutionError, LoadError
 from pjrtctx.onnx import _providers
 from pjrtctx.onnx._errors import translated
-from pjrtctx.onnx._options import SessionOptions
+from pjrtctx.onnx._options import RunOptions, SessionOptions, require_own
 from pjrtctx.onnx._values import IOBinding, OrtValue
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -72,18 +73,21 @@ class InferenceSession:
         buckets: Mapping[str, Iterable[int]] | None = None,
         **kwargs: Any,
     ) -> None:
-        self._sess_options = sess_options or SessionOptions()
+        self._sess_options: Any = sess_options or SessionOptions()
         self._buckets, self._lock = buckets, threading.Lock()
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         with translated():
+            require_own(self._sess_options, SessionOptions)
             self._place(providers, provider_options)
             self._read(path_or_bytes)
             self._model_path = None if self._model_bytes else os.fspath(path_or_bytes)
             self._model = self._variant((), ())
+            self._caches = cast(GraphRunner, self._model._runner).plan.caches()
         if copy := getattr(self._sess_options, "optimized_model_filepath", None):
-            from onnx import load_external_data_for_model, load_model, save_model
+            from onnx import ModelProto, load_external_data_for_model, save_model
 
-            whole = load_model(path := self._binding.path, "protobuf", load_external_data=False)
+            path = self._binding.path
+            whole = ModelProto.FromString(self._model_bytes or path.read_bytes())
             load_external_data_for_model(whole, str(self._request.data_folder or path.parent))
             save_model(whole, copy, "protobuf")
 
@@ -144,9 +148,18 @@ class InferenceSession:
         inputs, outputs = iobinding._inputs, iobinding._outputs
         if not outputs:
             raise ArgumentError("no output is bound")
-        replaced = {id(x) for x in outputs.values() if isinstance(x, OrtValue) and not x._is_shared}
-        donated = [name for name, value in inputs.items() if id(value) in replaced]
-        results = self._run(list(outputs), inputs, run_options, on_device=True, donated=donated)
+        caches = {
+            past: present
+            for past, present in self._caches.items()
+            if past in inputs and inputs[past] is outputs.get(present)
+            if not inputs[past]._is_shared
+        }
+        try:
+            results = self._run(list(outputs), inputs, run_options, True, donated=list(caches))
+        except ExecutionError as error:
+            for past, present in caches.items() if error._results else ():
+                inputs[past]._recover(error._results[self._outputs[present]])
+            raise
         iobinding._results = []
         with translated(), ExitStack() as assignments:  # all are made, even if one fails
             for target, result in zip(outputs.values(), results, strict=True):
@@ -209,15 +222,17 @@ class InferenceSession:
         self._variants: dict[Any, Model] = {}
 
     def _read(self, model: Any) -> None:
+        platform, data = self._placement.platform, self._setting("entries").get(DATA_FOLDER)
+        cache, file = platform._backend.cache, None
+        if isinstance(model, bytes) and not cache.is_named:
+            cache = Cache(False)  # people pass bytes to keep a decrypted model off the disk
+        self._request = Request(platform.target, cache, None, data and Path(data))
         if isinstance(model, bytes):
-            folder = tempfile.TemporaryDirectory(prefix="pjrtctx-")  # weights are read when needed
-            weakref.finalize(self, folder.cleanup)
-            (path := Path(folder.name, "model.onnx")).write_bytes(model)
+            with paths.reading(path := Path("the given bytes")):
+                file = onnx.from_bytes(model, self._request)
         else:
             path = paths.to_read(model, "the model")
-        platform, data = self._placement.platform, self._setting("entries").get(DATA_FOLDER)
-        self._request = Request(platform.target, platform._backend.cache, None, data and Path(data))
-        self._binding = binding = Binding(path, self._request)
+        self._binding = binding = Binding(path, self._request, file=file)
         with paths.reading(path):
             if not isinstance(source := binding.file.source, OnnxSource):
                 raise LoadError("it is not an ONNX model")
@@ -253,9 +268,9 @@ class InferenceSession:
                     own = Binding(binding.path, self._request, None, positions, file)
                     own.weights = dict(zip(own.weights, binding.weights.values(), strict=True))
                     binding = own
-                loader = Loader(
-                    binding, platform._compiler(None, device, None, options), platform._store
-                )
+                compiler = platform._compiler(None, device, None, options)
+                compiler = replace(compiler, own_cache=self._request.cache)
+                loader = Loader(binding, compiler, platform._store)
                 self._variants[key] = Model(runner_for(loader, self._buckets))
             return self._variants[key]
 
@@ -277,7 +292,7 @@ class InferenceSession:
         donated: Sequence[str] = (),
     ) -> list[Any]:
         try:
-            if getattr(options, "terminate", False):
+            if options is not None and require_own(options, RunOptions).terminate:
                 raise ExecutionError("the run was not started, because terminate is set")
             if unknown := [name for name in names or () if name not in self._outputs]:
                 raise ArgumentError(
@@ -309,5 +324,8 @@ class InferenceSession:
             return value._content
         dtype = self._dtypes.get(name)
         if isinstance(value, list) and dtype is not None and not dtype.hasobject:
-            return np.array(value, dtype)
+            try:
+                return np.array(value, dtype)
+            except (ValueError, TypeError, OverflowError) as error:
+                raise ArgumentError(f"the lists for {name!r} are not an array: {error}") from None
         return value

@@ -53,18 +53,18 @@ class OrtValue:
     def from_dlpack(cls, data: Any) -> Self:
         """Takes another library's array."""
         if isinstance(data, Buffer):
-            return cls(data)
+            return cls(data, data.device.target)
         array = data if isinstance(data, np.ndarray) else dlpack.view(data)
         if data.__dlpack_device__()[0] != dlpack.HOST[0]:  # a copy, which no result may go into
             array.flags.writeable = False
         return cls(array, is_shared=True)
 
     def numpy(self) -> Any:
-        """Waits, and returns the values on the host."""
-        if isinstance(self._content, Buffer | CardMemory):
-            return np.asarray(self._content)
-        self._is_shared |= self._device == "cpu" and self.is_tensor()
-        return self._content
+        """Waits, and returns the values on the host. On the CPU they are a live view."""
+        if self._device == "cpu" and self.is_tensor():
+            self._content, self._is_shared = np.asarray(self._content), True
+        is_elsewhere = isinstance(self._content, Buffer | CardMemory)
+        return np.asarray(self._content) if is_elsewhere else self._content
 
     def data_ptr(self) -> int:
         """Returns the address of a tensor on the CPU, which from then on stays where it is."""
@@ -77,7 +77,7 @@ class OrtValue:
 
     def update_inplace(self, data: Any) -> None:
         """Replaces the values by those of an array, or an OrtValue, of the same shape and type."""
-        self._assign(np.array(data.numpy() if isinstance(data, OrtValue) else data))
+        self._assign(np.array(data._content if isinstance(data, OrtValue) else data))
 
     def shape(self) -> list[int]:
         """Returns the size of each axis."""
@@ -120,10 +120,19 @@ class OrtValue:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._content.__dlpack__(**options)
+        return (self.numpy() if self._is_in_numpy() else self._content).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return self._content.__dlpack_device__()
+
+    def _is_in_numpy(self) -> bool:
+        """NumPy cannot give narrow floats by DLPack, so a Buffer of those shares a snapshot."""
+        return self._device == "cpu" and self._content.dtype.isbuiltin == 1
+
+    def _recover(self, result: Any) -> None:
+        """Takes a failed run's result, if the run consumed the old values."""
+        if getattr(self._content, "_deleted", False):
+            self._content = result
 
     def _assign(self, new: Any) -> None:
         old = self._content
@@ -198,7 +207,7 @@ class IOBinding:
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         """Returns the last run's outputs as new NumPy arrays."""
-        return [x.numpy().copy() if x._is_shared else x.numpy() for x in self._results]
+        return [np.array(x._content) if x.is_tensor() else x._content for x in self._results]
 
     def clear_binding_inputs(self) -> None:
         """Forgets the inputs."""

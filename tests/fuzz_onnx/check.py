@@ -15,6 +15,7 @@ from fuzz_onnx.graph import in_order, serialize
 from pjrtctx import Error
 
 TOLERANCES = {"float32": 2e-4, "float16": 2e-2}  # of the largest result
+LEAST = 1e-3  # what counts as the largest, where all results cancel to nearly nothing
 
 
 class Case(NamedTuple):
@@ -49,7 +50,7 @@ def _compare(actual, wanted, slack=None):
     for index, (a, b) in enumerate(zip(actual, wanted, strict=True)):
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             return f"{a.dtype}{list(a.shape)} should be {b.dtype}{list(b.shape)}"
-        allowed = TOLERANCES.get(b.dtype.name, 0) * np.abs(b.astype(float)).max(initial=1)
+        allowed = TOLERANCES.get(b.dtype.name, 0) * np.abs(b.astype(float)).max(initial=LEAST)
         is_close = abs(a.astype(float) - b) <= allowed + (slack[index] if slack else 0)
         if not is_close.all():
             return f"{a[~is_close][:4]} should be {b[~is_close][:4]} ({(~is_close).sum()} in all)"

@@ -31,6 +31,9 @@ def agrees(accelerator_or_cpu):
             results = results if isinstance(results, tuple) else [results]
             for actual, expected in zip(results, session.run(None, feed), strict=True):
                 assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+                if expected.dtype.kind in "iub":
+                    np.testing.assert_array_equal(actual, expected)
+                    continue
                 scale = np.abs(expected.astype(float)).max(initial=0)
                 np.testing.assert_allclose(
                     actual.astype(float), expected, rtol=0, atol=tolerance * scale

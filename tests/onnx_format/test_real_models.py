@@ -98,7 +98,7 @@ def test_kokoro_has_the_spectrogram_that_it_has_in_onnx_runtime(accelerator_or_c
     for length in (20, 27):
         feed = {"input_ids": random.integers(14, 60, (1, length)), **voice}
         ours, theirs = (
-            abs(np.fft.rfft(audio.reshape(-1, 600))).mean(0)
+            abs(np.fft.rfft(audio.reshape(-1, 600) * np.hanning(600))).ravel()
             for audio in (model.run(**feed), session.run(None, feed)[0])
         )
         assert np.corrcoef(ours, theirs)[0, 1] > least

@@ -71,17 +71,9 @@ def test_the_users_buffers_are_never_copied(cpu, files):
 
 @linux_only
 @pytest.mark.parametrize("name", ["w", "w.npz"])
-def test_a_model_holds_its_weights_open_once_and_no_longer_than_it_lives(
-    cpu, files, tmp_path, name
-):
-    def opened():
-        paths = (os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
-        return [each for each in paths if each.startswith(str(tmp_path))]
-
+def test_a_model_does_not_keep_its_weights_open(cpu, files, tmp_path, name):
     np.savez(tmp_path / "w.npz", **WEIGHTS)
     model = cpu.load(files[0], weights=tmp_path / name).specialize(n=2)
-    assert opened() == [str(tmp_path / name)]
+    paths = (os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
+    assert not [each for each in paths if each.startswith(str(tmp_path))]
     assert held_bytes(model) == SIZE
-    del model
-    gc.collect()
-    assert opened() == []

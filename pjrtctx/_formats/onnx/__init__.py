@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from pjrtctx._files.paths import HEAD_BYTES, foreign
 from pjrtctx._formats.model_file import ModelFile, Request
 from pjrtctx._formats.onnx import skeleton
 from pjrtctx._formats.onnx.source import OnnxSource
@@ -27,6 +28,12 @@ def recognizes(path: Path, head: bytes) -> bool:
 
 def read(path: Path, request: Request) -> ModelFile:
     return interpret(*skeleton.split(path, request.data_folder or path.parent), request)
+
+
+def from_bytes(data: bytes, request: Request) -> ModelFile:
+    if not recognizes(Path("model.onnx"), data[:HEAD_BYTES]):
+        raise LoadError(f"it is {foreign(data[:HEAD_BYTES])}, and not an ONNX model")
+    return interpret(*skeleton.split_bytes(data, request.data_folder), request)
 
 
 def interpret(graph: bytes, tensors: Sequence[Tensor], request: Request) -> ModelFile:

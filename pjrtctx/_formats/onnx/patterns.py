@@ -52,7 +52,7 @@ def _append(node: Any, links: Links) -> Any:
     if len(node.input) != 2 or past is None or node.output[0] not in links.outputs:
         return None
     sizes, axis = past.type.tensor_type.shape.dim, attributes_of(node)["axis"]
-    if len(sizes) < 3 or not axis % len(sizes) or sizes[axis].dim_value > 0:
+    if len(sizes) < 3 or not 0 < abs(axis) < len(sizes) or sizes[axis].dim_value > 0:
         return None
     if sum(each.op_type != "Shape" for each in links.readers[past.name]) > 1:
         return None

@@ -8,7 +8,7 @@ import numpy as np
 
 from pjrtctx._formats.onnx.ranges.arrays import Ranged, padded
 from pjrtctx._formats.onnx.ranges.symbolic import Symbolic
-from pjrtctx._formats.onnx.values import Value
+from pjrtctx._formats.onnx.values import PASSED, Value
 
 if TYPE_CHECKING:
     from pjrtctx._formats.onnx.translator import Context
@@ -49,7 +49,7 @@ class _Trace:
             ]
             outer, translator.checks = translator.checks, []
             try:
-                status, results = context.nested(np.int32(2**31 - 1), call, *given)
+                status, results = context.nested(PASSED, call, *given)
                 self._complaints = [each.removeprefix(context.name) for each in translator.checks]
             finally:
                 translator.checks = outer

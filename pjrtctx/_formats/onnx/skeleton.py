@@ -8,6 +8,7 @@ a checkpoint. The onnx package would hold all of them in memory twice, and is sl
 import math
 import mmap
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from pjrtctx._files.paths import inside, reading
 from pjrtctx._formats.onnx.element_types import DTYPES
 from pjrtctx._types.dtypes import BY_DTYPE, Array, DType
 from pjrtctx._types.errors import LoadError
-from pjrtctx._weights.tensor import Tensor, in_file
+from pjrtctx._weights.tensor import Tensor, in_bytes, in_file
 
 LARGE_BYTES = 256  # a smaller tensor stays in the graph, and becomes a constant of the program
 MAX_NESTING = 24  # of subgraphs; protobuf's own parser stops soon after
@@ -35,22 +36,30 @@ _DIMS, _TYPE, _NAME, _EXTERNAL_DATA, _LOCATION = 1, 2, 8, 13, 14
 _AS_BYTES, _AS_VARINTS = (4, 9, 10), (5, 7, 11)
 
 
+Stored = Callable[[int, tuple[int, ...], DType], Tensor]  # from an offset, a shape and a type
+
+
 def split(path: Path, data_folder: Path) -> tuple[bytes, list[Tensor]]:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        splitter = _Splitter(path, data, data_folder)
+        return _Splitter(data, partial(in_file, path), data_folder).split()
+
+
+def split_bytes(data: bytes, data_folder: Path | None) -> tuple[bytes, list[Tensor]]:
+    return _Splitter(data, partial(in_bytes, data), data_folder).split()
+
+
+class _Splitter:
+    def __init__(self, data: mmap.mmap | bytes, stored: Stored, data_folder: Path | None) -> None:
+        self._data, self._stored, self._data_folder = data, stored, data_folder
+        self.tensors: list[Tensor] = []
+
+    def split(self) -> tuple[bytes, list[Tensor]]:
         try:
-            return splitter.strip("model", 0, len(data), depth=0), splitter.tensors
+            return self.strip("model", 0, len(self._data), depth=0), self.tensors
         except LoadError:
             raise
         except (IndexError, ValueError, TypeError, AttributeError) as error:
             raise LoadError(f"it is a truncated or damaged ONNX file: {error}") from None
-
-
-class _Splitter:
-    def __init__(self, path: Path, data: mmap.mmap, data_folder: Path) -> None:
-        self._data_folder = data_folder
-        self._path, self._data = path, data
-        self.tensors: list[Tensor] = []
 
     def strip(self, kind: str, start: int, end: int, depth: int) -> bytes:
         if depth > MAX_NESTING + 1:
@@ -104,7 +113,7 @@ class _Splitter:
         elif len(stored) == 1 and stored[0][2] >= LARGE_BYTES:
             number, offset, size = stored[0]
             find = _from_bytes if number in _AS_BYTES else _from_varints
-            self.tensors.append(find(self._path, offset, size, shape, dtype))
+            self.tensors.append(find(self._stored, offset, size, shape, dtype))
         else:
             return None
         index = protobuf.nested(1, b"index") + protobuf.nested(2, b"%d" % (len(self.tensors) - 1))
@@ -115,6 +124,11 @@ class _Splitter:
         )
 
     def _external(self, where: dict[str, str], shape: tuple[int, ...], dtype: DType) -> Tensor:
+        if self._data_folder is None:
+            raise LoadError(
+                "its weights are in an external data file. Give the model's path, or name that "
+                "file's folder in session.model_external_initializers_file_folder_path"
+            )
         file = inside(self._data_folder, where.get("location", ""))
         if not file.is_file():
             raise LoadError(
@@ -125,23 +139,26 @@ class _Splitter:
         with reading(file):
             if not 0 <= offset <= file.stat().st_size - size:
                 raise LoadError("it is truncated, or is a Git LFS pointer: it is too short")
-            return _from_bytes(file, offset, int(where.get("length", 0)) or size, shape, dtype)
+            size = int(where.get("length", 0)) or size
+            return _from_bytes(partial(in_file, file), offset, size, shape, dtype)
 
 
 def _stored_bytes(shape: tuple[int, ...], dtype: DType) -> int:
     return -(-math.prod(shape) * BY_DTYPE[dtype].bits // 8)
 
 
-def _from_bytes(path: Path, offset: int, size: int, shape: tuple[int, ...], dtype: DType) -> Tensor:
+def _from_bytes(
+    stored: Stored, offset: int, size: int, shape: tuple[int, ...], dtype: DType
+) -> Tensor:
     if size != _stored_bytes(shape, dtype):
         raise LoadError(f"it is damaged: a tensor of {dtype}{list(shape)} has {size} bytes")
     if BY_DTYPE[dtype].bits >= 8:
-        return in_file(path, offset, shape, dtype)
-    return _decoded(in_file(path, offset, (size,), np.dtype(np.uint8)), shape, dtype, np.asarray)
+        return stored(offset, shape, dtype)
+    return _decoded(stored(offset, (size,), np.dtype(np.uint8)), shape, dtype, np.asarray)
 
 
 def _from_varints(
-    path: Path, offset: int, size: int, shape: tuple[int, ...], dtype: DType
+    stored: Stored, offset: int, size: int, shape: tuple[int, ...], dtype: DType
 ) -> Tensor:
     def decode(data: Array) -> Array:
         ends = np.flatnonzero(data < 0x80)
@@ -156,7 +173,7 @@ def _from_varints(
 
     if size < _stored_bytes(shape, dtype) // dtype.itemsize or dtype.kind == "c":
         raise LoadError(f"it is damaged: a tensor of {dtype}{list(shape)} has {size} bytes")
-    return _decoded(in_file(path, offset, (size,), np.dtype(np.uint8)), shape, dtype, decode)
+    return _decoded(stored(offset, (size,), np.dtype(np.uint8)), shape, dtype, decode)
 
 
 def _decoded(

@@ -21,11 +21,10 @@ from pjrtctx._formats.onnx.ranges.ledger import Ledger, NeedsExact
 from pjrtctx._formats.onnx.ranges.sizes import Dim, Size
 from pjrtctx._formats.onnx.ranges.symbolic import Symbolic
 from pjrtctx._formats.onnx.repeats import Repeats
-from pjrtctx._formats.onnx.values import Unknown, Value, is_known
+from pjrtctx._formats.onnx.values import PASSED, Unknown, Value, is_known
 from pjrtctx._types.errors import CompileError, Error
 
 MAX_FOLDED = 2**16  # elements; anything larger is computed by the program, and not stored in it
-PASSED = np.int32(2**31 - 1)  # the status of a run in which no check has failed
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ import numpy as np
 
 from pjrtctx._formats.onnx.ranges.symbolic import Symbolic
 
+PASSED = np.int32(2**31 - 1)  # the status of a run in which no check has failed
+
 Value = Any
 Known = Annotated[Any, "known"]  # an input that must be a NumPy array, or Symbolic
 

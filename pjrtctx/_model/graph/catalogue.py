@@ -57,7 +57,7 @@ class Catalogue:
     """
 
     def __init__(self, loader: Loader, name: str, digest: str) -> None:
-        self._cache, self._name = loader.backend.cache, PREFIX + name
+        self._cache, self._name = loader.compiler.cache, PREFIX + name
         self._key = Cache.key("catalogue", {"stage": name, "compiler": digest})
         self._lock = threading.Lock()
         self.entries: tuple[Entry, ...] = ()

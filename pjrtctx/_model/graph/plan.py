@@ -14,7 +14,7 @@ from pjrtctx._formats.onnx.steps import TOGETHER, UNSTEADY, Step
 from pjrtctx._model.graph.program import Run
 from pjrtctx._model.graph.stage import Stage
 from pjrtctx._model.loader import Loaded, Loader
-from pjrtctx._types.errors import CompileError, ExecutionError
+from pjrtctx._types.errors import CompileError, ExecutionError, LoadError
 
 Bounds = Mapping[str, Sequence[int]]
 
@@ -65,6 +65,13 @@ class Plan:
 
     def stages(self) -> Iterator[Stage]:
         return (stage for each in self.steps for stage in each.stages())
+
+    def caches(self) -> dict[str, str]:
+        """Returns the output for each input that a run only adds rows to, even if it fails."""
+        step = self.steps[0].step if len(self.steps) == 1 else None
+        if step is None or step.fallback is not None:
+            return {}
+        return {step.inputs[each.input]: step.outputs[each.output] for each in step.appends}
 
     def only_stage(self) -> Stage | None:
         """Returns the stage, if the plan is one that takes the model's own arguments."""
@@ -147,7 +154,10 @@ class _Host(_Step):
     def _set_up(self) -> None:
         binding = self._loader.binding
         weights = [binding.weights[len(binding.passed) + number] for number in self.step.weights]
-        self._function = host.function(self.step, self._graphs, weights)
+        try:
+            self._function = host.function(self.step, self._graphs, weights)
+        except (ValueError, TypeError, LookupError) as error:
+            raise LoadError(f"{self.step.name}: {error}") from error
 
     def __call__(self, inputs: list[Any], run: Run, is_last: bool) -> Sequence[Any]:
         given = list(map(run.read, inputs))
@@ -185,6 +195,7 @@ class _Loop(_Step):
         while len(rows) < limit and (goes_on is None or run.read(goes_on).item()):
             head = np.full(index_shape, len(rows), np.int64), np.ones(condition_shape, bool)
             goes_on, *results = self._plan()([*head, *states, *inputs[2 + count :]], run, False)
+            run.check()
             states = results[:count]
             rows.append(list(map(run.read, results[count:])))
         if not rows:

@@ -38,7 +38,7 @@ class Run:
 
     def __init__(self, wants_arrays: bool, threads: int) -> None:
         self.wants_arrays, self.threads = wants_arrays, threads
-        self.reports: list[tuple[Contract, Buffer]] = []
+        self.reports: list[tuple[Contract, Buffer, Sequence[Any]]] = []
         self.fresh: dict[int, Array] = {}  # the arrays that nobody else has, by their id
         # The last result for each pool, by the pool's id.
         self.spares: dict[int, tuple[list[Buffer], Buffer]] = {}
@@ -54,8 +54,8 @@ class Run:
     def check(self) -> None:
         """Raises for the first check that has failed so far."""
         reports, self.reports = self.reports, []
-        for contract, report in reports:
-            require(contract, report._download())
+        for contract, report, results in reports:
+            require(contract, report._download(), results)
 
     def read(self, value: Any) -> Any:
         """Returns a value on the host. After a failed check it would mean nothing."""
@@ -103,9 +103,11 @@ class Run:
         seconds[name] = seconds.get(name, 0) + own
 
 
-def require(contract: Contract, report: Array) -> None:
+def require(contract: Contract, report: Array, results: Sequence[Any] = ()) -> None:
     if report[0] < len(contract.checks):
-        raise ExecutionError(contract.checks[report[0]])
+        error = ExecutionError(contract.checks[report[0]])
+        error._results = results
+        raise error
 
 
 class Program:
@@ -137,7 +139,7 @@ class Program:
         def launch_and_check(values: tuple[Any, ...]) -> Any:
             if (results := launch(values)) is None:
                 return None
-            require(contract, np.asarray(results[-1]))
+            require(contract, np.asarray(results[-1]), results)
             return results[:-1]
 
         return launch_and_check if self._has_report else launch
@@ -166,8 +168,6 @@ class Program:
         if report is not None and (downloads or self._is_counted):
             run.check()
             require(contract, report := np.asarray(report))
-        elif report is not None:
-            run.reports.append((contract, report))
         for at, output in self._aliases.items():
             is_like = results[output].shape == self._signature.inputs[at].shape
             if is_like and padded.is_addressable(results[output]):
@@ -176,6 +176,8 @@ class Program:
         numbers = [*terms, *report[::-1].tolist()] if self._is_counted else terms  # type: ignore[index]
         shapes = (tuple(map(numbers.__getitem__, shape)) for shape in contract.outputs)
         run.latest = results = list(map(self._cut, results, shapes))
+        if isinstance(report, Buffer):
+            run.reports.append((contract, report, results))
         if downloads:
             run.fresh.update((id(each), each) for each in results)
         return results

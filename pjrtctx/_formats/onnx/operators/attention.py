@@ -300,6 +300,7 @@ def group_query_attention(
     # A first prompt starts at 0, and may be padded at its end.
     starts = ends * 0 if length == total else ends - length
     context.require((starts >= 0) & (ends <= total), "seqlens_k does not fit the sequence lengths")
+    starts = jnp.where(starts < 0, total - length, starts)  # a failed run must spoil no row
     positions = starts + jnp.arange(length, np.int32)
     if do_rotary:
         places = positions if position_ids is None else position_ids

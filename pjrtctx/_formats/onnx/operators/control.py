@@ -19,7 +19,7 @@ from pjrtctx._formats.onnx.operators.table import (
 )
 from pjrtctx._formats.onnx.ranges import jnp, lax, sizes, symbolic
 from pjrtctx._formats.onnx.ranges.arrays import padded, ranged
-from pjrtctx._formats.onnx.values import Unknown, Value, is_known
+from pjrtctx._formats.onnx.values import PASSED, Unknown, Value, is_known
 from pjrtctx._types.errors import CompileError
 
 FEW_ITERATIONS = 4  # unrolling these keeps known values known, and costs little
@@ -130,7 +130,8 @@ def _rolled(
         return index + 1, goes_on, status, states, stacks
 
     def continues(carried: tuple[Value, ...]) -> Value:
-        return carried[1] if limit is None else carried[1] & (carried[0] < limit)
+        goes_on = carried[1] & (carried[2] == PASSED)
+        return goes_on if limit is None else goes_on & (carried[0] < limit)
 
     start = np.int64(0), condition.reshape(()), translator.status, states, stacks
     done, _, translator.status, states, stacks = lax.while_loop(continues, iterate, start)

@@ -133,6 +133,8 @@ def layer_norm(
 ) -> tuple[Value, Value, Value]:
     require_fit("scale", scale, x.shape)
     require_fit("bias", bias, x.shape)
+    if 0 in x.shape[axis:]:
+        raise ValueError("it normalises an axis that has no elements")
     normal, mean, factor = standardized(x, range(axis % x.ndim, x.ndim), epsilon)
     y = normal * scale if bias is None else normal * scale + bias
     return y, mean.astype(DTYPES[stash_type]), factor.astype(DTYPES[stash_type])

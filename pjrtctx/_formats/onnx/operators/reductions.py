@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pjrtctx._formats.onnx.operators.table import (
-    operator,
-)
+from pjrtctx._formats.onnx.operators.table import Context, operator
 from pjrtctx._formats.onnx.ranges import jnp, lax, sizes
+from pjrtctx._formats.onnx.ranges.sizes import Dim
 from pjrtctx._formats.onnx.values import Known, Value, integers
 
 
@@ -71,13 +70,29 @@ def _reduction(function: Callable[..., Value]) -> Callable[..., Value]:
     return apply
 
 
+def require_elements(count: Dim, results: Dim, context: Context) -> None:
+    """Refuses to make any results from no elements, for a reduction that has no identity."""
+    if sizes.is_counted(count) or sizes.is_counted(results):
+        holds = (sizes.value(count) > 0) | (sizes.value(results) == 0)
+    else:
+        holds = np.bool_(count > 0 or results == 0)
+    context.require(holds, "it reduces an axis that has no elements")
+
+
 def _position_of(function: str) -> Callable[..., Value]:
     def apply(
-        x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, xp: Any
+        x: Value,
+        *,
+        axis: int = 0,
+        keepdims: int = 1,
+        select_last_index: int = 0,
+        xp: Any,
+        context: Context,
     ) -> Value:
         others = [size for at, size in enumerate(x.shape) if at != axis % x.ndim]
         if sizes.is_same(x.shape[axis], 0) and any(sizes.is_same(size, 0) for size in others):
             return x.sum(axis, keepdims=bool(keepdims)).astype(np.int64)  # which is empty too
+        require_elements(x.shape[axis], math.prod(others), context)
         find = partial(getattr(xp, function), axis=axis, keepdims=bool(keepdims))
         found = x.shape[axis] - 1 - find(xp.flip(x, axis)) if select_last_index else find(x)
         return found.astype(np.int64)

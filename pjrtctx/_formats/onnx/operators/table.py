@@ -14,6 +14,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from pjrtctx._formats.onnx.operators import axes
 from pjrtctx._formats.onnx.values import Known, Value
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ class Operator:
         self._signature = inspect.signature(function)
         listed = self._signature.parameters
         self.known = [at for at, each in enumerate(listed.values()) if each.annotation == Known]
+        self._axis_inputs = [at for at, name in enumerate(listed) if name in ("axis", "axes")]
+        self._axis_inputs = [at for at in self._axis_inputs if at in self.known]
         self.folds, self._takes_context = "xp" in listed, "context" in listed
 
     def __call__(
@@ -51,6 +54,7 @@ class Operator:
         given = list(inputs)
         while given and given[-1] is None and not self.is_structural:
             given.pop()
+        axes.check(self.name, given, attributes, self._axis_inputs)
         results = self._function(*given, **attributes, **self._extras(context, xp))
         return results if isinstance(results, tuple) else (results,)
 

@@ -222,19 +222,25 @@ def lp_pool(x: Value, *, p: int = 2, **geometry: Any) -> Value:
     return Window.of_pool(x, **geometry).pool(jnp.abs(x) ** p, 0, lax.add) ** (1 / p)
 
 
+def _image_axes(x: Value) -> tuple[int, ...]:
+    if x.ndim < 3 or 0 in x.shape[2:]:
+        raise ValueError(f"its input of {list(x.shape)} has no pixels")
+    return tuple(range(2, x.ndim))
+
+
 @operator("GlobalAveragePool")
 def global_average_pool(x: Value) -> Value:
-    return jnp.mean(x, tuple(range(2, x.ndim)), keepdims=True)
+    return jnp.mean(x, _image_axes(x), keepdims=True)
 
 
 @operator("GlobalMaxPool")
 def global_max_pool(x: Value) -> Value:
-    return jnp.max(x, tuple(range(2, x.ndim)), keepdims=True)
+    return jnp.max(x, _image_axes(x), keepdims=True)
 
 
 @operator("GlobalLpPool")
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
-    return jnp.sum(jnp.abs(x) ** p, tuple(range(2, x.ndim)), keepdims=True) ** (1 / p)
+    return jnp.sum(jnp.abs(x) ** p, _image_axes(x), keepdims=True) ** (1 / p)
 
 
 @operator("MaxUnpool")
