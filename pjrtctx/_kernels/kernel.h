@@ -60,6 +60,27 @@ void prefer_huge_pages(FFI_CallFrame *frame);
 
 #define TASKS_PER_THREAD 4
 
+extern atomic_int interpreted_runs; /* those that are under way */
+
+/* XLA's threads take subnormal numbers for zero, so ours do too. This returns the earlier mode. */
+#ifdef __x86_64__
+static inline void restore_subnormals(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
+static inline uint64_t flush_subnormals(void) {
+  const uint64_t mode = __builtin_ia32_stmxcsr();
+  return restore_subnormals(mode | 0x8040), mode;
+}
+#elif defined(__aarch64__)
+static inline void restore_subnormals(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+static inline uint64_t flush_subnormals(void) {
+  uint64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return restore_subnormals(mode | 1 << 24), mode;
+}
+#else /* where there are no kernels */
+static inline void restore_subnormals(uint64_t mode) {}
+static inline uint64_t flush_subnormals(void) { return 0; }
+#endif
+
 /* How many threads are worth waking for about this many multiplications. */
 int64_t useful_threads(FFI_CallFrame *frame, int64_t work);
 

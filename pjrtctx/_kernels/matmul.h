@@ -7,7 +7,7 @@
 #define BLOCK_ROWS (24 * ROWS)
 #define BLOCK_BYTES 262144 /* of `a`, which is read again for each panel and so must stay cached */
 #define CHUNK 384          /* the rows of `b` that are expanded to floats at a time */
-#define MAX_TAPS 256       /* window.py has the same number */
+#define MAX_TAPS 256       /* parameters.py has the same number */
 
 CHOICES(Layout, PANELS /* [n / WIDTH][depth][WIDTH] */, BY_ROW /* [depth][n] */,
         BY_COLUMN /* [n][depth] */);

@@ -1,6 +1,5 @@
 /* The extension module pjrtctx._kernels._native. _native.pyi has its Python signature. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "direct.h"
 
 #ifdef _WIN32 /* where there are no kernels */
 typedef struct { const char *name, *members; void *handler; } Export;
@@ -54,6 +53,11 @@ static PyObject *set_profiling(PyObject *module, PyObject *is_on) {
 static PyMethodDef functions[] = {
     {"instruction_set", instruction_set, METH_NOARGS, NULL},
     {"set_profiling", set_profiling, METH_O, NULL},
+#ifndef _WIN32
+    {"begin_run", begin_run, METH_O, NULL},
+    {"end_run", end_run, METH_NOARGS, NULL},
+    {"call_kernel", (PyCFunction)(void (*)(void))call_kernel, METH_FASTCALL, NULL},
+#endif
     {NULL},
 };
 

@@ -2,6 +2,8 @@
 
 from pjrtctx._kernels import _native
 
+Fields = dict[str, int | str]
+
 RESERVED_PREFIX = "pjrtctx_kernel_"  # of the names of the handlers
 
 # A processor that we have no kernels for has no name here, and XLA does all of its work.

@@ -1,10 +1,11 @@
-/* Spreads a kernel's work over XLA's own thread pool.
+/* The kernels' pool of threads, of which a process has one.
 
-   The calling thread always works too, and waits only for tasks that have begun, so a busy pool
-   slows a kernel but never blocks it. */
+   The calling thread always works too, and waits only for tasks that have begun, so a busy machine
+   slows a kernel but never blocks it. No lock is taken unless a worker sleeps. */
 #ifndef _WIN32
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 
 #include <sys/mman.h>
 
@@ -12,34 +13,42 @@
 
 #define WORK_PER_THREAD 100000 /* multiplications, below which sharing costs more than it saves */
 #define MAX_THREADS 64
-/* A helper waits this long for the next kernel of the run, because waking it takes longer. */
+/* A worker waits this long for the next kernel, because waking it takes longer. Between two kernels
+   of a program, XLA's own threads may want the core. Between the interpreter's, only Python runs. */
 #define LINGER_NANOSECONDS 20000
+#define INTERPRETER_NANOSECONDS 500000
 
 /* Each thread starts on its own share of the tasks. It then meets the same part of an image in
    one layer after another, and finds it in its cache. */
 typedef struct {
   _Alignas(64) atomic_llong next;
-  int64_t end;
+  int64_t end, place;
+  struct Job *job;
+  atomic_bool is_done; /* after which the worker leaves the job, which is on a stack, alone */
 } Share;
 
 typedef struct Job {
-  struct Job *next;
   void (*body)(const void *, int64_t);
   const void *context;
-  int64_t threads, joined;
-  atomic_int working; /* helpers that may still touch this struct, which is on a stack */
+  int64_t threads;
   Share shares[MAX_THREADS];
 } Job;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for `jobs`, `next` and `joined` */
-static Job *jobs;
-static atomic_int open_places, callers, helpers;
+typedef struct {
+  _Alignas(64) _Atomic(Share *) offer; /* NULL while it is free, and TAKEN while it works */
+  atomic_bool is_asleep, is_started;
+  pthread_mutex_t lock;
+  pthread_cond_t wake;
+} Worker;
 
-static void acquire(void) {
-  while (pthread_mutex_trylock(&lock)) sched_yield(); /* it is held for nanoseconds */
-}
+#define TAKEN ((Share *)1)
 
-static void relax(void) {
+static Worker workers[MAX_THREADS];
+static atomic_int callers;
+atomic_int interpreted_runs;
+
+static void relax(int spins) {
+  if (spins % 256 == 255) sched_yield();
 #ifdef __x86_64__
   __builtin_ia32_pause();
 #endif
@@ -52,40 +61,75 @@ static void work(Job *job, int64_t place) {
   }
 }
 
-static bool help_once(void) {
-  acquire();
-  Job *job = jobs;
-  while (job && job->joined == job->threads) job = job->next;
-  int64_t place = job ? job->joined++ : 0;
-  if (job) {
-    job->working++;
-    open_places--;
+static void wait_for_offer(Worker *worker) {
+  for (int64_t since = nanoseconds(), spins = 0; !worker->offer; relax(spins++))
+    if (nanoseconds() - since > (interpreted_runs ? INTERPRETER_NANOSECONDS : LINGER_NANOSECONDS)) {
+      pthread_mutex_lock(&worker->lock);
+      worker->is_asleep = true; /* before the last look, so that no offer can go unnoticed */
+      if (!worker->offer) pthread_cond_wait(&worker->wake, &worker->lock);
+      worker->is_asleep = false;
+      pthread_mutex_unlock(&worker->lock);
+      since = nanoseconds();
+    }
+}
+
+static void *serve(void *own) {
+  Worker *worker = own;
+  flush_subnormals();
+  for (;;) {
+    wait_for_offer(worker);
+    Share *share = worker->offer;
+    if (!share || !atomic_compare_exchange_strong(&worker->offer, &share, TAKEN)) continue;
+    work(share->job, share->place);
+    worker->offer = NULL;
+    share->is_done = true;
   }
-  pthread_mutex_unlock(&lock);
-  if (!job) return false;
-  work(job, place);
-  job->working--;
+  return NULL;
+}
+
+static void forget_workers(void) {
+  memset(workers, 0, sizeof workers);
+  callers = interpreted_runs = 0;
+}
+
+__attribute__((constructor)) static void start_afresh_in_children(void) {
+  pthread_atfork(NULL, NULL, forget_workers);
+}
+
+/* If no thread can be started, its offers are never taken, and the caller does their work. */
+static void start(Worker *worker) {
+  pthread_t thread;
+  sigset_t all, old;
+  pthread_mutex_init(&worker->lock, NULL);
+  pthread_cond_init(&worker->wake, NULL);
+  sigfillset(&all); /* signals are for Python's threads */
+  pthread_sigmask(SIG_SETMASK, &all, &old);
+  if (!pthread_create(&thread, NULL, serve, worker)) pthread_detach(thread);
+  pthread_sigmask(SIG_SETMASK, &old, NULL);
+}
+
+static bool offer(Worker *worker, Share *share) {
+  if (!atomic_compare_exchange_strong(&worker->offer, &(Share *){NULL}, share)) return false;
+  if (!worker->is_started && !atomic_exchange(&worker->is_started, true)) start(worker);
+  if (worker->is_asleep) {
+    pthread_mutex_lock(&worker->lock);
+    pthread_mutex_unlock(&worker->lock);
+    pthread_cond_signal(&worker->wake);
+  }
   return true;
 }
 
-static void help(void *unused) {
-  for (int64_t idle_since = nanoseconds(); nanoseconds() - idle_since < LINGER_NANOSECONDS; relax())
-    if (open_places && help_once()) idle_since = nanoseconds();
-  helpers--;
-}
-
-static bool failed(FFI_CallFrame *frame, void *error) {
-  FFI_Error_Destroy_Args args = {.struct_size = sizeof args, .error = error};
-  if (error) frame->api->XLA_FFI_Error_Destroy(&args);
-  return error;
+/* The frame says how many threads its model may use. */
+static int64_t allowed_threads(FFI_CallFrame *frame) {
+  int64_t threads = 1;
+  FFI_ThreadPool_NumThreads_Args args = {sizeof args, NULL, frame->ctx, &threads};
+  FFI_Error_Destroy_Args error = {.struct_size = sizeof error, .error = frame->api->XLA_FFI_ThreadPool_NumThreads(&args)};
+  if (error.error) frame->api->XLA_FFI_Error_Destroy(&error);
+  return MAX(1, MIN(threads, MAX_THREADS));
 }
 
 int64_t useful_threads(FFI_CallFrame *frame, int64_t work) {
-  int64_t threads = 1, worth = MIN(work / WORK_PER_THREAD, MAX_THREADS);
-  if (worth < 2) return 1;
-  FFI_ThreadPool_NumThreads_Args args = {sizeof args, NULL, frame->ctx, &threads};
-  failed(frame, frame->api->XLA_FFI_ThreadPool_NumThreads(&args));
-  return MAX(1, MIN(threads, worth));
+  return work < 2 * WORK_PER_THREAD ? 1 : MIN(allowed_threads(frame), work / WORK_PER_THREAD);
 }
 
 void parallel_for(FFI_CallFrame *frame, int64_t threads, int64_t count,
@@ -96,32 +140,22 @@ void parallel_for(FFI_CallFrame *frame, int64_t threads, int64_t count,
     return;
   }
   Job job;
-  job.body = body, job.context = context, job.threads = threads, job.joined = 1;
-  atomic_init(&job.working, 0);
+  job.body = body, job.context = context, job.threads = threads;
   for (int64_t place = 0; place < threads; place++) {
-    atomic_init(&job.shares[place].next, count * place / threads);
-    job.shares[place].end = count * (place + 1) / threads;
+    Share *share = &job.shares[place];
+    atomic_init(&share->next, count * place / threads);
+    atomic_init(&share->is_done, false);
+    share->end = count * (place + 1) / threads, share->place = place, share->job = &job;
   }
-  acquire();
-  job.next = jobs, jobs = &job;
-  pthread_mutex_unlock(&lock);
-  open_places += threads - 1;
-
+  Worker *helpers[MAX_THREADS];
+  int64_t team = 1;
   /* Runs that go side by side already keep that many cores busy. */
-  for (int missing = threads - ++callers - helpers; missing > 0; missing--) {
-    FFI_ThreadPool_Schedule_Args args = {sizeof args, NULL, frame->ctx, help, NULL};
-    helpers++;
-    if (failed(frame, frame->api->XLA_FFI_ThreadPool_Schedule(&args))) helpers--;
-  }
+  for (int64_t at = 0, spare = allowed_threads(frame) - ++callers; at < spare && team < threads; at++)
+    team += offer(helpers[team] = &workers[at], &job.shares[team]);
   work(&job, 0);
-
-  acquire();
-  Job **link = &jobs;
-  while (*link != &job) link = &(*link)->next;
-  *link = job.next;
-  open_places -= threads - job.joined;
-  pthread_mutex_unlock(&lock);
-  for (int spins = 0; job.working; spins++) spins < 200 ? relax() : (void)sched_yield();
+  for (int64_t place = 1; place < team; place++)
+    if (!atomic_compare_exchange_strong(&helpers[place]->offer, &(Share *){&job.shares[place]}, NULL))
+      for (int spins = 0; !job.shares[place].is_done; spins++) relax(spins);
   callers--;
 }
 

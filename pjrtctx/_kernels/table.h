@@ -9,14 +9,16 @@
 #include "window.h"
 #include "rows.h"
 #include "attention.h"
+#include "elementwise.h"
 
 /* Each handler, and the struct of its parameters. */
 #define EACH_KERNEL(X) \
-  X(matmul, Matmul) X(window, Window) X(reduce, Rows) X(softmax, Rows) X(normalize, Rows) X(attention, Attention)
+  X(matmul, Matmul) X(window, Window) X(reduce, Rows) X(softmax, Rows) X(normalize, Rows) \
+  X(attention, Attention) X(elementwise, Elementwise)
 
 #define ENTRY_POINT(handler, Parameters)                           \
   static void *enter_##handler(FFI_CallFrame *frame) {             \
-    return is_profiling ? profile(handler, frame) : handler(frame); \
+    return is_profiling && frame->attrs.size ? profile(handler, frame) : handler(frame); \
   }
 EACH_KERNEL(ENTRY_POINT)
 

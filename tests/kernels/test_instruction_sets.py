@@ -32,7 +32,7 @@ def run_tests(kernels, name, lanes, *arguments, only="not test_instruction_sets"
     build_library(
         kernels / Path(_native.__file__).name,
         *("-DEMULATED", "-Wno-psabi", f"-I{sysconfig.get_path('include')}", f"-I{kernels}"),
-        *(kernels / each for each in ("portable.c", "module.c", *SHARED)),
+        *(kernels / each for each in ("portable.c", "module.c", "direct.c", *SHARED)),
         *arguments,
         "-lm",
     )

@@ -31,6 +31,10 @@ def has_type(value: Value, *elements: str) -> bool:
     return str(value.type.element_type) in elements
 
 
+def shape(value: Value) -> list[int]:
+    return list(value.type.shape)
+
+
 def shaped(value: Value, shape: Sequence[int]) -> Type:
     return ir.RankedTensorType.get(list(shape), value.type.element_type)
 

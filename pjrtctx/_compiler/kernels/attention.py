@@ -9,9 +9,10 @@ from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
 from pjrtctx._compiler.kernels import call, epilogue, live, rows
-from pjrtctx._compiler.kernels.expressions import Fields, bits
 from pjrtctx._compiler.kernels.live import Span
 from pjrtctx._compiler.kernels.strides import View
+from pjrtctx._kernels.expressions import bits
+from pjrtctx._kernels.native import Fields
 
 FEW_QUERIES = 5  # attention.h has the same number
 

@@ -8,10 +8,9 @@ from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.mlir import Operation, Type, Value, ir
 from pjrtctx._compiler.kernels import epilogue
 from pjrtctx._compiler.kernels.epilogue import Epilogue
-from pjrtctx._compiler.kernels.expressions import Fields
 from pjrtctx._compiler.kernels.live import Span
-from pjrtctx._kernels import native
-from pjrtctx._kernels.native import RESERVED_PREFIX
+from pjrtctx._kernels.native import RESERVED_PREFIX, Fields
+from pjrtctx._kernels.parameters import first_operand
 
 
 def replace(
@@ -49,10 +48,9 @@ def create(
     spans: Sequence[Span] = (),
 ) -> Value:
     steps, read = fused.build()
-    numbers = [*native.struct(handler, **parameters), len(steps), len(read)]
-    numbers += [0 if span.size is None else span.room for span in spans] + [0] * (3 - len(spans))
+    rooms = [0 if span.size is None else span.room for span in spans]
+    numbers = first_operand(handler, parameters, steps, len(read), rooms)
     read = [span.size for span in spans if span.size is not None] + read
-    numbers += [number for step in steps for number in native.struct("Step", **step)]
     dense = ir.DenseElementsAttr.get(np.array(numbers, np.int64))
     described = mlir.create("stablehlo.constant", [], [dense.type], value=dense).result
     return mlir.ffi_call(RESERVED_PREFIX + handler, [described, *operands, *read], types).results[0]

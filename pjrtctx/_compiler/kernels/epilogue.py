@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from pjrtctx._compiler.ir import arrays, mlir, rounding
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
-from pjrtctx._compiler.kernels import expressions, live
-from pjrtctx._compiler.kernels.expressions import Fields, Node
+from pjrtctx._compiler.kernels import live
+from pjrtctx._kernels import expressions
+from pjrtctx._kernels.expressions import Node
+from pjrtctx._kernels.native import Fields
 
 MAX_OPERATIONS = 80  # enough for the exact GELU, as JAX writes it
 

@@ -5,10 +5,10 @@ from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
 from pjrtctx._compiler.kernels import call, live, packing
-from pjrtctx._compiler.kernels.expressions import Fields
 from pjrtctx._compiler.kernels.live import Span
 from pjrtctx._compiler.kernels.packing import FLOATS, Weight
-from pjrtctx._kernels.native import HAS_QUADS
+from pjrtctx._kernels import layouts, parameters
+from pjrtctx._kernels.native import HAS_QUADS, Fields
 
 LEAST_WORK = 4096  # multiplications; XLA fuses smaller matmuls with their neighbours
 LEAST_COLUMNS = 8  # with fewer, most of a tile is wasted
@@ -43,12 +43,8 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
             fields, operands = right_side(weight, right)
         else:
             return
-    fields |= {"m": m, "n": n, "k": k_in_words, "columns": n}
-    fields |= {"items": items, "a_item_stride": m * k_in_words, "item_rows": m}
     _, height, width = (span.room for span in [*spans, *[Span(1)] * 3][:3])
-    fields |= {"height": height, "width": width, "taps_y": 1, "taps_x": 1}
-    fields |= {"x_stride": k_in_words, "y_stride": width * k_in_words}
-    fields |= {"image_stride": height * width * k_in_words, "step_y": 1, "step_x": 1}
+    fields |= parameters.product(items, m, n, k_in_words, height, width)
     call.replace(result, "matmul", fields, [a, *operands], spans=spans)
 
 
@@ -93,8 +89,9 @@ def in_pairs(a: Value) -> Value:
 
 def right_side(weight: Weight, as_written: Side) -> tuple[Fields, list[Value]]:
     """Packs a weight if that costs no memory, or spares each run dequantising all of it."""
-    is_plain = packing.is_plain(weight)
-    if is_plain and not packing.pads_little(weight.side):
+    is_plain, side = packing.is_plain(weight), weight.side
+    rows, n = side.size(side.batch + side.contracted), side.size(side.free)
+    if is_plain and not layouts.pads_little(rows, n):
         return packing.in_place(weight)
     if weight.is_packable if is_plain else weight.is_constant and not weight.side.batch:
         return packing.packed(weight)

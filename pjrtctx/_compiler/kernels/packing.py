@@ -11,9 +11,9 @@ from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Value
 from pjrtctx._compiler.ir.patterns import Op
-from pjrtctx._compiler.kernels.expressions import Fields
 from pjrtctx._compiler.optimize.hoist import required
-from pjrtctx._kernels.native import PANEL_WIDTH
+from pjrtctx._kernels import layouts
+from pjrtctx._kernels.native import PANEL_WIDTH, Fields
 
 FLOATS = ("f32", "bf16", "f16")
 _TYPES = {"f32": "FLOAT32", "bf16": "BFLOAT16", "f16": "FLOAT16", "i8": "INT8", "ui8": "UINT8"}
@@ -99,13 +99,6 @@ def is_plain(weight: Weight) -> bool:
 def has_column_scales(weight: Weight) -> bool:
     """Returns whether the weight is plain but for a scale, which could be applied to the result."""
     return is_plain(weight._replace(scale=None)) and not _group_axes(weight)
-
-
-def pads_little(side: Side) -> bool:
-    """Returns whether whole panels would make a weight a quarter larger at most, or 256 KiB."""
-    n, rows = side.size(side.free), side.size(side.batch + side.contracted)
-    padding = -n % PANEL_WIDTH
-    return padding <= n // 4 or (padding <= n and padding * rows <= 2**16)
 
 
 def in_place(weight: Weight) -> tuple[Fields, list[Value]]:
@@ -202,15 +195,9 @@ def _signed(weight: Weight) -> tuple[Value, Value]:
 
 
 def _in_words(weight: Weight, matrices: Value, run: int, count: int) -> tuple[Fields, list[Value]]:
-    """Makes panels in which `count` numbers that follow each other in a column lie together."""
-    items, k, n = matrices.type.shape
-    runs = arrays.pad_to_multiple(arrays.reshape(matrices, [items, k // run, run, n]), 2, count)
-    runs = arrays.pad_to_multiple(runs, 3, PANEL_WIDTH)
-    panels, words = runs.type.shape[3] // PANEL_WIDTH, k // run * runs.type.shape[2] // count
-    split = arrays.reshape(runs, [items, words, count, panels, PANEL_WIDTH])
-    packed = required(arrays.transpose(split, [0, 3, 1, 4, 2]))
+    packed = required(layouts.words(arrays, matrices, run, count))
     fields, operands = _described(weight._replace(stack=None), packed, "PANELS")
-    return fields | {"group_size": words}, operands
+    return fields | {"group_size": packed.type.shape[2]}, operands
 
 
 def _described(weight: Weight, b: Value, layout: str) -> tuple[Fields, list[Value]]:
@@ -227,10 +214,7 @@ def _described(weight: Weight, b: Value, layout: str) -> tuple[Fields, list[Valu
 
 
 def _panels(matrices: Value) -> Value:
-    padded = arrays.pad_to_multiple(matrices, 2, PANEL_WIDTH)
-    items, k, n = padded.type.shape
-    split = arrays.reshape(padded, [items, k, n // PANEL_WIDTH, PANEL_WIDTH])
-    return arrays.transpose(split, [0, 2, 1, 3])
+    return layouts.panels(arrays, matrices)
 
 
 def _in_nibbles(panels: Value) -> Value:

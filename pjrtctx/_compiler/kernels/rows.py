@@ -7,8 +7,9 @@ from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation, Value
 from pjrtctx._compiler.ir.patterns import Op
 from pjrtctx._compiler.kernels import call, live
-from pjrtctx._compiler.kernels.expressions import Fields, bits
 from pjrtctx._compiler.kernels.live import Span
+from pjrtctx._kernels.expressions import bits
+from pjrtctx._kernels.native import Fields
 
 LEAST_COLUMNS = 8
 LEAST_REDUCED = 1024  # elements; XLA fuses a smaller reduction with its neighbours

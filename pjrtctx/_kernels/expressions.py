@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
+from pjrtctx._kernels.native import Fields
+
 SLOTS = 12  # epilogue.h has the same number
 SIGN_BIT = 0x8000_0000
-
-Fields = dict[str, int | str]
 
 # What an operation is called when its operands change places.
 _REVERSED = {
@@ -130,7 +130,7 @@ FORMULAS: dict[str, Callable[..., Node]] = {
 }
 
 
-def steps(result: Node) -> list[Fields] | None:
+def steps(result: Node, fuses: bool = True) -> list[Fields] | None:
     """Returns the steps that leave `result` in the accumulator, or None if slots run out."""
     order = _in_order(result, {})
     uses = Counter(operand for node in order for operand in node.operands)
@@ -156,7 +156,7 @@ def steps(result: Node) -> list[Fields] | None:
         if first is not held:
             step("LOAD", first)
         follows_product = bool(found) and found[-1]["operation"] == "MULTIPLY" and not is_saved
-        if operation == "ADD" and follows_product and rest[0].number is not None:
+        if fuses and operation == "ADD" and follows_product and rest[0].number is not None:
             found[-1] |= {"operation": "MULTIPLY_ADD", "addend": rest[0].index}
         else:
             step(operation.removeprefix("ROUNDED_"), *rest)  # which is an ADD that is never fused

@@ -1,0 +1,116 @@
+"""Fills in the parameters of the kernels, for compiled programs and for the interpreter alike."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from pjrtctx._kernels.expressions import bits
+from pjrtctx._kernels.native import PANEL_WIDTH, Fields, struct
+
+MAX_TAPS = 256  # matmul.h has the same number
+LEAST_CHANNELS = 4  # of a depthwise window; with fewer, most of each vector is wasted
+
+
+class Window(NamedTuple):
+    """Each field has the vertical and then the horizontal value. A sequence is a one-line image."""
+
+    image: tuple[int, ...]
+    result: tuple[int, ...]
+    taps: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    @classmethod
+    def padded(cls, *sizes: Sequence[int], padding: Sequence[int]) -> Self:
+        ends = (0,) * (4 - len(padding)) + tuple(padding)
+        both = [(1,) * (2 - len(each)) + tuple(each) for each in sizes]
+        return cls._make([*both, ends[0::2], ends[1::2]])
+
+    def runs(self, groups: int) -> int:
+        """Returns how many runs of memory a window has. Taps that lie side by side make one."""
+        return self.taps[0] * (1 if self.dilations[1] == 1 and groups == 1 else self.taps[1])
+
+
+def first_operand(
+    handler: str,
+    fields: Fields,
+    steps: Sequence[Fields] = (),
+    arrays: int = 0,
+    rooms: Sequence[int] = (),
+) -> list[int]:
+    """Returns the kernel's parameters, then its epilogue's header and steps. See epilogue.h."""
+    header = [len(steps), arrays, *rooms, *[0] * (3 - len(rooms))]
+    listed = [number for step in steps for number in struct("Step", **step)]
+    return [*struct(handler, **fields), *header, *listed]
+
+
+def product(items: int, m: int, n: int, k: int, height: int = 1, width: int = 1) -> Fields:
+    """`k` is in words of four bytes. The rows are images of `height` by `width`."""
+    fields: Fields = {"m": m, "n": n, "k": k, "columns": n, "items": items, "item_rows": m}
+    fields |= {"a_item_stride": m * k, "height": height, "width": width, "taps_y": 1, "taps_x": 1}
+    fields |= {"x_stride": k, "y_stride": width * k, "image_stride": height * width * k}
+    return fields | {"step_y": 1, "step_x": 1}
+
+
+def convolution(
+    window: Window, images: int, inputs: int, outputs: int, groups: int, weight: Fields
+) -> Fields:
+    """The matmul kernel reads each window as a row. `inputs` is a group's channels, in words."""
+    lines, width = map(sum, zip(window.before, window.image, window.after, strict=True))
+    channels, runs = inputs * groups, window.runs(groups)
+    line = width * channels
+    is_packed = groups == 1 and (weight["layout"], weight["weight_type"]) == ("PANELS", "FLOAT32")
+    return weight | {
+        "m": images * math.prod(window.result),
+        "n": outputs // groups,
+        "k": math.prod(window.taps) // runs * inputs,
+        "columns": outputs,
+        "items": groups,
+        "a_item_stride": inputs,
+        "item_columns": outputs // groups,
+        "height": window.result[0],
+        "width": window.result[1],
+        "image_stride": lines * line,
+        "y_stride": window.strides[0] * line,
+        "x_stride": window.strides[1] * channels,
+        "step_y": window.strides[0],
+        "step_x": window.strides[1],
+        "taps_y": window.taps[0],
+        "taps_x": runs // window.taps[0],
+        "tap_y_stride": window.dilations[0] * line,
+        "tap_x_stride": window.dilations[1] * channels,
+        "lines": window.image[0] if any(window.before + window.after) else 0,
+        "padded_lines": lines,
+        "top": window.before[0],
+        "line_size": window.image[1] * channels,
+        "padded_line_size": line,
+        "left": window.before[1] * channels,
+        "is_for_winograd": is_packed and _suits_winograd(window, images, inputs, outputs),
+    }
+
+
+def _suits_winograd(window: Window, images: int, inputs: int, outputs: int) -> bool:
+    patches = images * math.prod(-(-size // 4) for size in window.result)
+    is_plain = window.taps == (3, 3) and window.strides == window.dilations == (1, 1)
+    # For each pair of channels, a patch costs as much as 45 multiplications, and the weights 150.
+    is_faster = 45 * patches + 150 < 9 * images * math.prod(window.result)
+    return is_plain and is_faster and min(inputs, outputs) >= 16 and not inputs % (PANEL_WIDTH // 2)
+
+
+def depthwise(window: Window, images: int, channels: int, combination: str) -> Fields:
+    pairs = {
+        ("image_height", "image_width"): window.image,
+        ("height", "width"): window.result,
+        ("taps_y", "taps_x"): window.taps,
+        ("stride_y", "stride_x"): window.strides,
+        ("dilation_y", "dilation_x"): window.dilations,
+        ("top", "left"): window.before,
+        ("images", "columns"): (images, channels),
+    }
+    start = bits(-math.inf if combination == "LARGEST" else 0)
+    fields: Fields = {"combination": combination, "start": start}
+    return fields | {
+        name: n for names, sizes in pairs.items() for name, n in zip(names, sizes, strict=True)
+    }
