@@ -70,9 +70,11 @@ def keep_inverse(op: Operation) -> None:
 
 def keep_nan_unordered(op: Operation) -> None:
     """XLA takes `abs(x) >= 0` for true, which it is not for NaN."""
-    for at, (own, other) in _sides(op) if mlir.direction(op) in ("GE", "LE") else ():
+    is_ordinary = not any("TOTALORDER" in str(op.attributes[name]) for name in op.attributes)
+    for _, (own, other) in _sides(op) if mlir.direction(op) in ("GE", "LE") and is_ordinary else ():
         if _comes_from(own, _NATURAL) and not arrays.splat(other) and may_be_constant(other):
-            _hide(op, at)
+            with mlir.rewriting(op.result) as replace:
+                replace(mlir.elementwise("and", op.result, compare("EQ", own, own)))
 
 
 def keep_divisor(op: Operation) -> None:
