@@ -38,10 +38,11 @@ def timed(runtime, job, paths, folder):
 
 
 def compare(name, exports, rounds):
+    """Returns our time over ONNX Runtime's, with an empty cache and with a warm one."""
     job, *paths = JOBS[name](exports)
     if not all(path.exists() for path in paths):
         print(f"{name}: {paths[0]} is missing")
-        return
+        return None
     with tempfile.TemporaryDirectory() as folder:
         cold = timed("pjrtctx.onnx", job, paths, folder)[0]
         runs = [
@@ -53,12 +54,12 @@ def compare(name, exports, rounds):
     )
     gap = abs(ours[2] - theirs[2]).max() if ours[2].shape == theirs[2].shape else np.inf
     print(
-        f"{name}: {ours[0]:.1f} s warm, "
-        f"{ours[0] / theirs[0]:.2f} of ONNX Runtime's {theirs[0]:.1f} s; "
-        f"{cold - ours[0]:.1f} s more when cold; {ours[1] / theirs[1]:.2f} of its peak memory; "
+        f"{name}: {cold / theirs[0]:.2f} cold and {ours[0] / theirs[0]:.2f} warm, "
+        f"of ONNX Runtime's {theirs[0]:.1f} s; {ours[1] / theirs[1]:.2f} of its peak memory; "
         f"results differ by {gap / abs(theirs[2]).max():.1e} of the largest",
         flush=True,
     )
+    return cold / theirs[0], ours[0] / theirs[0]
 
 
 if __name__ == "__main__":
@@ -67,5 +68,6 @@ if __name__ == "__main__":
     parser.add_argument("--exports", type=Path, default=Path("exports"))
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    for each in options.jobs or JOBS:
-        compare(each, options.exports, options.rounds)
+    ratios = [compare(each, options.exports, options.rounds) for each in options.jobs or JOBS]
+    means = np.exp(np.log(list(filter(None, ratios))).mean(0))
+    print("geometric mean: {:.2f} cold and {:.2f} warm".format(*means))

@@ -24,15 +24,20 @@ def errata():
 
 
 def onnx_operators():
-    from pjrtctx._formats.onnx.kinds import HOST_ONLY
-    from pjrtctx._formats.onnx.operators import EXACT_SIZES, TABLE
+    from pjrtctx._graph.operators import EXACT_SIZES, TABLE
+    from pjrtctx._graph.planning.kinds import HOST_ONLY
 
     rows = defaultdict(set)
     for (domain, name), operator in TABLE.items():
-        family = operator._function.__module__.rpartition(".")[2].replace("_", " ").capitalize()
-        if name not in ("Append", "TrainingDropout"):  # which only our own passes write
+        family = operator.function.__module__.rpartition(".")[2].replace("_", " ").capitalize()
+        if name not in (
+            "Append",
+            "RandomKey",
+            "TrainingDropout",
+        ):  # which only our own passes write
             rows[family if domain in ("", "pjrtctx") else f"`{domain}`"].add(name)
-    rows["On the host"] = set(HOST_ONLY) - {"RandomKey"}
+    rows["Shapes"].add("Constant")  # which the reader takes
+    rows["**Always interpreted**"] = set(HOST_ONLY) - {"RandomKey"}
     rows["**With exact sizes only**"] = set(EXACT_SIZES)
     yield "| Family | Operators |"
     yield "|---|---|"

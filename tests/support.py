@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import textwrap
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +132,12 @@ def before_each_compile(monkeypatch, action):
         return build(compiler, source, spec)
 
     monkeypatch.setattr(Compiler, "_build", build)
+
+
+def wait_for_background():
+    for thread in threading.enumerate():
+        if thread.name == "pjrtctx-improve":
+            thread.join()
 
 
 def held_bytes(*models):

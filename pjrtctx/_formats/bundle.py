@@ -141,7 +141,7 @@ def _interpret(
     }
     if manifest["language"] == "onnx":  # whose graph has the signature
         tensors = [constants[at] for at in sorted(constants)]
-        return replace(onnx.interpret(program, tensors, request), **common)
+        return replace(onnx.interpret(program, tensors), **common)
     args, names = tuple(_tree(manifest["args"])), tuple(map(str, manifest["names"]))
     if len(args) != len(names):
         raise ValueError("the arguments do not have a name each")

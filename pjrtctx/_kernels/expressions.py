@@ -143,7 +143,7 @@ def steps(result: Node, fuses: bool = True) -> list[Fields] | None:
             source, index = "SLOT", slots[operand]
         found.append({"operation": operation, "source": source, "index": index})
 
-    held = next(node for node in order if node.operation == "START")
+    held = next((node for node in order if node.operation == "START"), Node("START"))
     for node in (node for node in order if node.operands):
         operation, (first, *rest) = node.operation, node.operands
         if rest == [held] and first is not held:

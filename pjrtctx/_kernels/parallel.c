@@ -1,4 +1,5 @@
-/* The kernels' pool of threads, of which a process has one.
+/* Spreads a kernel's work over threads. The interpreter's kernels have a pool of their own. Those of
+   a program borrow XLA's threads, which also run what lies between them, and would compete otherwise.
 
    The calling thread always works too, and waits only for tasks that have begun, so a busy machine
    slows a kernel but never blocks it. No lock is taken unless a worker sleeps. */
@@ -43,7 +44,7 @@ typedef struct {
 
 #define TAKEN ((Share *)1)
 
-static Worker workers[MAX_THREADS];
+static Worker own[MAX_THREADS], borrowed[MAX_THREADS];
 static atomic_int callers;
 atomic_int interpreted_runs;
 
@@ -73,22 +74,32 @@ static void wait_for_offer(Worker *worker) {
     }
 }
 
-static void *serve(void *own) {
-  Worker *worker = own;
-  flush_subnormals();
-  for (;;) {
-    wait_for_offer(worker);
-    Share *share = worker->offer;
-    if (!share || !atomic_compare_exchange_strong(&worker->offer, &share, TAKEN)) continue;
-    work(share->job, share->place);
-    worker->offer = NULL;
-    share->is_done = true;
-  }
+static bool take_offer(Worker *worker) {
+  Share *share = worker->offer;
+  if (!share || !atomic_compare_exchange_strong(&worker->offer, &share, TAKEN)) return false;
+  work(share->job, share->place);
+  worker->offer = NULL;
+  share->is_done = true;
+  return true;
+}
+
+static void *serve(void *worker) {
+  for (flush_subnormals();; take_offer(worker)) wait_for_offer(worker);
   return NULL;
 }
 
+static void serve_for_a_while(void *place) {
+  Worker *worker = place;
+  do {
+    for (int64_t since = nanoseconds(); nanoseconds() - since < LINGER_NANOSECONDS; relax(0))
+      if (take_offer(worker)) since = nanoseconds();
+    worker->is_started = false; /* before the last look, so that no offer can go unnoticed */
+  } while (worker->offer && !atomic_exchange(&worker->is_started, true));
+}
+
 static void forget_workers(void) {
-  memset(workers, 0, sizeof workers);
+  memset(own, 0, sizeof own);
+  memset(borrowed, 0, sizeof borrowed);
   callers = interpreted_runs = 0;
 }
 
@@ -96,8 +107,19 @@ __attribute__((constructor)) static void start_afresh_in_children(void) {
   pthread_atfork(NULL, NULL, forget_workers);
 }
 
-/* If no thread can be started, its offers are never taken, and the caller does their work. */
-static void start(Worker *worker) {
+static bool failed(FFI_CallFrame *frame, void *error) {
+  FFI_Error_Destroy_Args args = {.struct_size = sizeof args, .error = error};
+  if (error) frame->api->XLA_FFI_Error_Destroy(&args);
+  return error;
+}
+
+/* If no thread can be had, its offers are never taken, and the caller does their work. */
+static void start(FFI_CallFrame *frame, Worker *worker) {
+  if (frame->api->XLA_FFI_ThreadPool_Schedule) {
+    FFI_ThreadPool_Schedule_Args args = {sizeof args, NULL, frame->ctx, serve_for_a_while, worker};
+    if (failed(frame, frame->api->XLA_FFI_ThreadPool_Schedule(&args))) worker->is_started = false;
+    return;
+  }
   pthread_t thread;
   sigset_t all, old;
   pthread_mutex_init(&worker->lock, NULL);
@@ -108,9 +130,9 @@ static void start(Worker *worker) {
   pthread_sigmask(SIG_SETMASK, &old, NULL);
 }
 
-static bool offer(Worker *worker, Share *share) {
+static bool offer(FFI_CallFrame *frame, Worker *worker, Share *share) {
   if (!atomic_compare_exchange_strong(&worker->offer, &(Share *){NULL}, share)) return false;
-  if (!worker->is_started && !atomic_exchange(&worker->is_started, true)) start(worker);
+  if (!worker->is_started && !atomic_exchange(&worker->is_started, true)) start(frame, worker);
   if (worker->is_asleep) {
     pthread_mutex_lock(&worker->lock);
     pthread_mutex_unlock(&worker->lock);
@@ -123,8 +145,7 @@ static bool offer(Worker *worker, Share *share) {
 static int64_t allowed_threads(FFI_CallFrame *frame) {
   int64_t threads = 1;
   FFI_ThreadPool_NumThreads_Args args = {sizeof args, NULL, frame->ctx, &threads};
-  FFI_Error_Destroy_Args error = {.struct_size = sizeof error, .error = frame->api->XLA_FFI_ThreadPool_NumThreads(&args)};
-  if (error.error) frame->api->XLA_FFI_Error_Destroy(&error);
+  failed(frame, frame->api->XLA_FFI_ThreadPool_NumThreads(&args));
   return MAX(1, MIN(threads, MAX_THREADS));
 }
 
@@ -147,11 +168,11 @@ void parallel_for(FFI_CallFrame *frame, int64_t threads, int64_t count,
     atomic_init(&share->is_done, false);
     share->end = count * (place + 1) / threads, share->place = place, share->job = &job;
   }
-  Worker *helpers[MAX_THREADS];
+  Worker *helpers[MAX_THREADS], *workers = frame->api->XLA_FFI_ThreadPool_Schedule ? borrowed : own;
   int64_t team = 1;
   /* Runs that go side by side already keep that many cores busy. */
   for (int64_t at = 0, spare = allowed_threads(frame) - ++callers; at < spare && team < threads; at++)
-    team += offer(helpers[team] = &workers[at], &job.shares[team]);
+    team += offer(frame, helpers[team] = &workers[at], &job.shares[team]);
   work(&job, 0);
   for (int64_t place = 1; place < team; place++)
     if (!atomic_compare_exchange_strong(&helpers[place]->offer, &(Share *){&job.shares[place]}, NULL))

@@ -33,17 +33,10 @@ class Window(NamedTuple):
         return self.taps[0] * (1 if self.dilations[1] == 1 and groups == 1 else self.taps[1])
 
 
-def first_operand(
-    handler: str,
-    fields: Fields,
-    steps: Sequence[Fields] = (),
-    arrays: int = 0,
-    rooms: Sequence[int] = (),
-) -> list[int]:
-    """Returns the kernel's parameters, then its epilogue's header and steps. See epilogue.h."""
+def epilogue(steps: Sequence[Fields], arrays: int, rooms: Sequence[int] = ()) -> list[int]:
+    """Returns what follows a kernel's own parameters: a Header and the steps. See epilogue.h."""
     header = [len(steps), arrays, *rooms, *[0] * (3 - len(rooms))]
-    listed = [number for step in steps for number in struct("Step", **step)]
-    return [*struct(handler, **fields), *header, *listed]
+    return header + [number for step in steps for number in struct("Step", **step)]
 
 
 def product(items: int, m: int, n: int, k: int, height: int = 1, width: int = 1) -> Fields:

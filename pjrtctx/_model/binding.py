@@ -11,7 +11,6 @@ from typing import Any
 
 from pjrtctx import _formats
 from pjrtctx._files.paths import reading
-from pjrtctx._formats import bundle
 from pjrtctx._formats.model_file import ModelFile, Request
 from pjrtctx._model import symbols
 from pjrtctx._types.errors import ArgumentError, LoadError
@@ -99,6 +98,8 @@ class Binding:
         buckets: Mapping[str, Sequence[int]],
     ) -> None:
         """Writes a bundle. Constants are always stored, and weights only if `with_weights`."""
+        from pjrtctx._formats import bundle
+
         bound = self._bound() if with_weights else []
         if with_weights and not bound and not self.file.constants and self.likely_weights():
             raise ArgumentError("no weights were given to the model, so none can go in the bundle")

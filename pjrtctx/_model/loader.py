@@ -58,19 +58,21 @@ class Loader:
         self.devices = compiler.devices(binding.file.device_count)
         self.device = first_local(self.devices)
         self.trusted = binding.file.native if trust_native else {}
+        if store and self.device.target == "cpu" and len(self.devices) == 1:
+            binding.weights = {at: store.shared(each) for at, each in binding.weights.items()}
         self._weights = store and BoundWeights(self.backend, store, binding.weights, self.devices)
         # Packing briefly needs two copies of a tensor. Very large tensors are left unpacked, so
         # that they do not set the load's peak memory.
         most = max(ALWAYS_PACKED_BYTES, sum(w.nbytes for w in binding.weights.values()) // 5)
         resident = self._weights.resident if self._weights else set()
-        self._in_place = {n for n, w in binding.weights.items() if w in resident or w.nbytes > most}
+        self.in_place = {n for n, w in binding.weights.items() if w in resident or w.nbytes > most}
 
     def load(self, job: Job) -> Loaded:
         spec = self.compiler.spec(
             shapes=job.shapes,
             donate=job.donated,
             weights=tuple(job.weights),
-            in_place=tuple(new for new, old in job.weights.items() if old in self._in_place),
+            in_place=tuple(new for new, old in job.weights.items() if old in self.in_place),
         )
         code = self.trusted.get(self._native_key(job, spec)) if self.trusted else None
         try:

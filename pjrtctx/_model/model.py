@@ -36,7 +36,8 @@ class Model:
     weights. An argument can be given by position or by name. Its arrays may be NumPy arrays,
     Buffers, other libraries' arrays or Python scalars, and are never cast to another dtype. Any
     number of threads may call it. An ONNX model returns one array, or a tuple that can also be
-    indexed by name, and each of its programs serves a range of sizes. Any other model with symbolic
+    indexed by name. On the CPU it is interpreted until a program is ready, and each of its programs
+    serves a range of sizes. Any other model with symbolic
     sizes is compiled for each new shape, or for each bucket.
 
     Attributes:
@@ -75,7 +76,8 @@ class Model:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Starts a run, and returns its results as Buffers on the device.
 
-        It returns at once, unless the model has callbacks, or checks or cuts its results.
+        It returns at once, unless the model is interpreted, has callbacks, or checks or cuts its
+        results.
 
         Raises:
             ArgumentError: An argument is missing, or has the wrong structure, shape or dtype.
@@ -158,8 +160,8 @@ class Model:
     def save(self, path: str | os.PathLike[str], *, weights: bool = False) -> None:
         """Writes the model as a bundle: one file that `Platform.load` opens on any machine.
 
-        The bundle also holds the buckets, and native code for the shapes that have been compiled
-        so far. The weights that are inside an ONNX file are always stored.
+        The bundle also holds the buckets, and native code for the shapes that have been called or
+        specialised so far. The weights that are inside an ONNX file are always stored.
 
         Args:
             path: The file to write. It is replaced only once the new one is complete.
@@ -171,6 +173,7 @@ class Model:
         if not isinstance(weights, bool):
             raise ArgumentError(f"weights must be True or False, not {type(weights).__name__}")
         runner, path = self._runner, as_path(path, "the bundle")
+        runner.catch_up()
         runner.loader.binding.save(path, weights, runner.native_code(), runner.buckets.sizes)
 
     def _sized(self, dims: Mapping[str, Any]) -> list[Loaded]:
@@ -196,11 +199,13 @@ class Model:
         return f"Model(({inputs}) -> ({outputs}) on {self.device})"
 
 
-def runner_for(loader: Loader, buckets: Any) -> Runner:
+def runner_for(loader: Loader, buckets: Any, is_deterministic: bool = False) -> Runner:
     """Returns the runner for a model's format. Without `buckets`, it has those of the file."""
     file = loader.binding.file
     chosen = Buckets(file.buckets if buckets is None else buckets, loader.binding)
-    return (GraphRunner if isinstance(file.source, OnnxSource) else Specializations)(loader, chosen)
+    if isinstance(file.source, OnnxSource):
+        return GraphRunner(loader, chosen, is_deterministic)
+    return Specializations(loader, chosen)
 
 
 @cache

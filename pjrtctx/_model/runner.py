@@ -39,6 +39,10 @@ class Runner(ABC):
     def programs(self) -> list[Loaded]:
         """Returns the programs that are ready."""
 
+    def catch_up(self) -> bool:
+        """Compiles now for the calls so far that had no program. Returns whether it may have."""
+        return False
+
     def native_code(self) -> dict[str, bytes]:
         return self.loader.native_code(self.programs())
 

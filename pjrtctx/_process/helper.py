@@ -64,7 +64,7 @@ class _Helper:
         _all.add(self)
         # A sitecustomize module may print before we do.
         if _GREETING not in (line[-len(_GREETING) :] for line in self.answers):
-            raise OSError(self.stop())
+            raise (OSError if self in _all else Crashed)(self.stop())  # or exit stopped it
 
     def call(self, request: Sequence[bytes]) -> list[bytes]:
         self.calls += 1
@@ -101,6 +101,7 @@ class _Helper:
 _all: set[_Helper] = set()
 _idle: list[_Helper] = []
 _vacancies = threading.Semaphore(MAX_HELPERS)
+_exiting = threading.Event()
 
 
 def call(function: str, *arguments: Any) -> list[bytes]:
@@ -110,6 +111,8 @@ def call(function: str, *arguments: Any) -> list[bytes]:
         Error: The function raised it.
         Crashed: The helper ended before it answered.
     """
+    if _exiting.is_set() and threading.current_thread().daemon:
+        raise Crashed("the process is ending")
     request = [function.encode(), *map(_frame, arguments)]
     with _vacancies:
         try:
@@ -169,6 +172,7 @@ def _settings() -> dict[str, str]:
 
 @atexit.register
 def _stop_all() -> None:
+    _exiting.set()
     for helper in list(_all):
         helper.stop()
 

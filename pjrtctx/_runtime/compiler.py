@@ -122,10 +122,10 @@ class Compiler:
 
     def _compile(self, source: Compilable, spec: CompileSpec, trusted: bytes | None) -> Compiled:
         key, program = self._cache_key(source.digest, spec), None
-        with self.backend.client.in_use(), phase("compile"):
+        with phase("compile"):
             if entry := None if self.options.dump_to else trusted or self._cache.get(key):
                 stored = native_code.unpack(entry)
-                Linker(self.backend).link(stored.info)
+                self._link(stored.info)
                 program = self._restore(stored.native, self._where(stored.info))
             if program is None:
                 with progress("Compiling"):
@@ -158,9 +158,14 @@ class Compiler:
             self._cache.put(key, native)
         return native, program
 
+    def _link(self, info: ProgramInfo) -> None:
+        with self.backend.client.in_use():
+            Linker(self.backend).link(info)
+
     def _restore(self, native: bytes, where: Where) -> Program | None:
         try:
-            return self.backend.client.deserialize(native, *where)
+            with self.backend.client.in_use():
+                return self.backend.client.deserialize(native, *where)
         except CompileError as error:
             logger.info("the plugin refused a stored program, which is compiled again: %s", error)
             return None
@@ -170,7 +175,7 @@ class Compiler:
         with phase("passes"):
             described, code, *rest = helper.call(f"{JOBS}:build", *source.recipe(), spec, dump_to)
         info = records.decode(ProgramInfo, described)
-        Linker(self.backend).link(info)
+        self._link(info)
         try:
             native, program = self._translate(code, self._where(info), info.calls)
         except CompileError as error:
@@ -182,7 +187,8 @@ class Compiler:
             logger.info("the program is compiled without %s, after this error: %s", without, error)
             others = tuple(each for each in spec.passes if each != group)
             return self._build(source, replace(spec, passes=others))
-        info = replace(info, tilings=layouts.tilings(info, program))
+        with self.backend.client.in_use():
+            info = replace(info, tilings=layouts.tilings(info, program))
         count = len(rest) - len(info.plan.constant_digests)
         return Stored(info, native, rest[:count], rest[count:]), program
 
@@ -198,9 +204,10 @@ class Compiler:
             for native in helper.call(job, backend.plugin.path, threads, calls, code, where[0]):
                 if program := self._restore(native, where):
                     return native, program
-        program, native = backend.client.compile(code, *where), b""
-        with suppress(CompileError):  # not every plugin can serialize every program
-            native = program.serialize()
+        with backend.client.in_use():
+            program, native = backend.client.compile(code, *where), b""
+            with suppress(CompileError):  # not every plugin can serialize every program
+                native = program.serialize()
         return native, program
 
     def _where(self, info: ProgramInfo, is_main: bool = True) -> Where:

@@ -169,4 +169,4 @@ class _Resizing:
         self.digest = digest(b"resize", self._choices.encode()).hex()
 
     def recipe(self) -> Recipe:
-        return Recipe("pjrtctx._formats.onnx.lowering:resizing", b"", self._choices)
+        return Recipe("pjrtctx._graph.traced.lowering:resizing", b"", self._choices)

@@ -9,9 +9,10 @@ from pjrtctx._compiler.spec import Survey
 from pjrtctx._files.paths import to_read
 from pjrtctx._formats.model_file import Request
 from pjrtctx._formats.onnx.source import OnnxSource
-from pjrtctx._formats.onnx.steps import TOGETHER
+from pjrtctx._graph.planning import kinds, planner
 from pjrtctx._model.binding import Binding
 from pjrtctx._model.graph.catalogue import program_count
+from pjrtctx._model.graph.setting import Policy, policy_for
 from pjrtctx._model.platform import Platform
 from pjrtctx._runtime.linker import Linker
 from pjrtctx._types.errors import Error
@@ -38,8 +39,8 @@ def inspect(
     Returns:
         A report that can be written as JSON. It has the `format`, `inputs`, `outputs`, `weights`
         and `operations`, and `can_run` with a list of `obstacles`. `taps` are the custom calls that
-        have no handler and return nothing. An ONNX model's `plan` lists its steps, each with the
-        reason for its cut and the nodes in it that need exact sizes.
+        have no handler and return nothing. An ONNX model's `plan` lists its steps, each with how
+        it `runs`, the reason for its cut, and the nodes in it that need exact sizes.
 
     Raises:
         LoadError: The file cannot be read, or the weights do not fit it.
@@ -75,7 +76,7 @@ def inspect(
         "custom_calls": list(survey.calls),
         "taps": [name for name in unresolved if name in survey.taps],
         "operations": dict(sorted(survey.operations.items(), key=lambda item: -item[1])),
-        "plan": _plan(file.source)
+        "plan": _plan(file.source, platform.target)
         if isinstance(file.source, OnnxSource) and not file.obstacle
         else [],
         "platform": platform.target,
@@ -84,10 +85,17 @@ def inspect(
     }
 
 
-def _plan(source: OnnxSource) -> list[dict[str, Any]]:
+def _plan(source: OnnxSource, target: str) -> list[dict[str, Any]]:
+    model, policy = source.model, policy_for(target)
     return [
-        {"kind": s.kind, "name": s.name, "reason": s.reason, "exact_sizes": list(s.exact_nodes)}
-        for s in source.outline(TOGETHER).steps
+        {
+            "kind": step.kind,
+            "name": step.name,
+            "runs": (policy if step.kind == "stage" else Policy.INTERPRETED).value,
+            "reason": step.reason,
+            "exact_sizes": step.exact_nodes(),
+        }
+        for step in planner.steps(model.graph, model, kinds.find(model), target == "cpu")
     ]
 
 

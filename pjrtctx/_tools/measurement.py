@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pjrtctx._files.paths import as_path, writing
-from pjrtctx._model.graph.program import STEP_SECONDS
+from pjrtctx._model.graph.run import STEP_SECONDS
 from pjrtctx._model.model import Model
 from pjrtctx._model.platform import Platform
 from pjrtctx._process import jax_internals
@@ -22,6 +22,7 @@ from pjrtctx._tools.values import call_with, sample_inputs
 from pjrtctx._types.errors import ArgumentError
 
 SECONDS = 2  # for the timed calls, unless their number is given
+SETTLING_CALLS = 5  # in which a model finds which of its executors is quicker
 LEAST_CALLS, MOST_CALLS, TRACED_CALLS = 5, 100_000, 10
 
 
@@ -33,7 +34,9 @@ def benchmark(
     calls: int | None = None,
     trace: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Times the loading of a model, and then calls of it from NumPy to NumPy.
+    """Times the loading of a model, its first call, and then calls of the settled model.
+
+    All calls are from NumPy to NumPy. A model has settled once it has a program for the call.
 
     Args:
         platform: The platform that `load` uses.
@@ -56,6 +59,10 @@ def benchmark(
         args, kwargs = call_with(model, inputs(model))
         with phase("first call"):
             model.run(*args, **kwargs)
+        with phase("settle"):
+            for _ in range(SETTLING_CALLS if model._runner.catch_up() else 0):
+                model.run(*args, **kwargs)
+                model._runner.catch_up()
         seconds = np.array(list(_time_calls(lambda: model.run(*args, **kwargs), calls)))
         with platform._backend.driver.profiling() if trace else nullcontext([]) as profiles:
             began = time.time_ns()
@@ -65,7 +72,9 @@ def benchmark(
     repeats = min(len(seconds), TRACED_CALLS)
     calls_made = [each.info.kernel_calls for each in model._runner.programs()]
     kernels = by_kernel(lambda: model.run(*args, **kwargs), calls_made, repeats)
-    steps = _by_step(lambda: model.run(*args, **kwargs), repeats)
+    steps = _by_step(
+        lambda: model._runner.call(model._flattened(tuple(args), kwargs), False), repeats
+    )
     if trace:
         _write_trace(trace, [*spans, *(s for each in profiles for s in _plugin_spans(each, began))])
 
@@ -73,14 +82,16 @@ def benchmark(
         return sum(span.duration for span in spans if span.name in names) / 1e6
 
     began = next(span.start for span in spans if span.name == "first call")
-    loading = (s for s in spans if s.name in ("compile", "load weights") and s.start >= began)
-    prepared = sum(span.duration for span in loading) / 1e6
+    settled = next(span.start for span in spans if span.name == "settle")
+    loading = [s for s in spans if s.name in ("compile", "load weights") and began <= s.start]
+    prepared = sum(span.duration for span in loading if span.start < settled) / 1e6
+    later = sum(s.duration for s in loading if s.start >= settled and s.name == "compile") / 1e6
 
     percentiles = {f"p{n}": float(np.percentile(seconds, n)) * 1e3 for n in (50, 90, 99)}
     return {
         "platform": platform.target,
         "device": model.device.kind,
-        "load_ms": total("load") + prepared - total("compile"),
+        "load_ms": total("load") + prepared + later - total("compile"),
         "compile_ms": total("compile"),
         "from_cache": not total("passes"),
         "first_call_ms": total("first call") - prepared,
@@ -95,15 +106,17 @@ def benchmark(
 
 
 def _by_step(call: Callable[[], object], repeats: int) -> list[dict[str, Any]]:
-    """Times each step of a plan that has several."""
-    token = STEP_SECONDS.set(seconds := dict[str, float]())
+    """Times each step of an ONNX model's plan, and says how it runs."""
+    token = STEP_SECONDS.set(seconds := dict[tuple[str, str], float]())
     try:
         for _ in range(repeats):
             call()
     finally:
         STEP_SECONDS.reset(token)
-    steps = [{"name": name, "ms": total / repeats * 1e3} for name, total in seconds.items()]
-    return steps if len(steps) > 1 else []
+    return [
+        {"name": name, "runs": how, "ms": total / repeats * 1e3}
+        for (name, how), total in seconds.items()
+    ]
 
 
 def _time_calls(call: Callable[[], object], calls: int | None) -> Iterator[float]:

@@ -3,7 +3,6 @@
 import ipaddress
 import os
 import re
-import socket
 from dataclasses import KW_ONLY, dataclass
 from typing import Self
 
@@ -66,6 +65,8 @@ class Job:
         if self.bind_address is not None:
             return _split("bind_address", self.bind_address)
         host, port = self.host_and_port
+        import socket
+
         everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
         return host if is_loopback(host) else everywhere, port
 

@@ -52,7 +52,13 @@ class BoundWeights:
         total = sum(weight.nbytes for weight in self.weights.values())
         with progress("Loading weights", total) as advance:
             for position, weight in self.weights.items():
-                if len(self.devices) == 1:
+                if (
+                    len(self.devices) == 1
+                    and self.device.target == "cpu"
+                    and weight not in self.resident
+                ):
+                    weight.read_in()  # where the interpreter can pack it without another copy
+                elif len(self.devices) == 1:
                     entry = self._lossless(weight) or self.store.add(
                         (weight.identity, self.device),
                         upload.upload(self.backend, weight.values(), self.device),

@@ -25,6 +25,8 @@ from pjrtctx._weights.tensor import Tensor
 if TYPE_CHECKING:
     from pjrtctx._weights.attach import BoundWeights
 
+TIDY_BYTES = 32 * 2**20  # after which the copies that new forms have replaced go back to the system
+
 
 class Preparation:
     """One run of a plan. It holds each intermediate array only until its last use."""
@@ -59,7 +61,7 @@ class Preparation:
         steps = {at: self._not_yet_planned(self._inputs[at], seen) for at in missing}
         uses = Counter(operand for index in seen for operand in self._forms[index].operands)
         uses.update(self._inputs[at] for at in missing)
-        as_they_are = {self._inputs[at] for at in range(len(keys))}
+        as_they_are, untidy = {self._inputs[at] for at in range(len(keys))}, 0
         with progress(
             "Loading weights", sum(self._nbytes(self._inputs[a]) for a in missing)
         ) as advance:
@@ -73,6 +75,9 @@ class Preparation:
                 entries[at] = bound.store.add(keys[at], buffer, self._chain(index))
                 self._hand_over(index, entries[at], as_they_are)
                 advance(self._nbytes(index))
+                if (untidy := untidy + self._nbytes(index)) > TIDY_BYTES:
+                    release_free_memory()
+                    untidy = 0
         ordered = [entries[at] for at in range(len(keys))]
         pairs = zip(self._inputs, ordered, strict=True)
         kept = {self._origins[i] for i, entry in pairs if self._hand_over(i, entry, as_they_are)}
@@ -153,7 +158,9 @@ class Preparation:
 
     def _hand_over(self, index: int, entry: Entry, as_they_are: set[int]) -> bool:
         """Lets the entry stand for its weight if it can, so that only one copy stays in memory."""
-        chain = self._chain(index)
+        chain, origin = self._chain(index), self._forms[self._origins[index]]
+        if origin.operation == "weight" and not entry.buffer._is_split:
+            self._weight(origin).share(entry)
         if len(chain) == 1 or (chain and self._origins[index] not in as_they_are):
             self._bound.store.move(self._weight(chain[0]), entry)
         return bool(chain)

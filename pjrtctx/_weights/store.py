@@ -5,6 +5,8 @@ their entries, and the store only finds them, so an entry goes when its last use
 """
 
 import itertools
+import math
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -13,11 +15,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from pjrtctx._compiler.spec import Form
+from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.buffer import Buffer
+from pjrtctx._runtime.padded import is_addressable
 from pjrtctx._types.dtypes import Array
 from pjrtctx._weights.evaluate import undo
 from pjrtctx._weights.spill import Spill
-from pjrtctx._weights.tensor import Tensor
+from pjrtctx._weights.tensor import CHUNK_BYTES, Tensor
 
 SPILLED_BYTES = 2**20  # a smaller weight is not worth writing to a file
 
@@ -32,6 +36,33 @@ class Entry:
     binding: object = None  # which keeps a run from consuming a user's Buffer
 
 
+class Held:
+    """A form of a weight that the interpreter uses. It moves into an entry with the same bytes."""
+
+    def __init__(self, array: Array) -> None:
+        array.flags.writeable = False
+        self.array = array
+
+    def move_into(self, entry: Entry) -> None:
+        buffer, own = entry.buffer, self.array
+        is_alike = math.prod(buffer.shape) * buffer.dtype.itemsize == own.nbytes
+        if (
+            is_alike
+            and is_addressable(buffer)
+            and _has_same_bytes(view := dlpack.view(buffer), own)
+        ):
+            self.array = view.reshape(-1).view(own.dtype).reshape(own.shape)
+            self.array.flags.writeable = False
+
+
+def _has_same_bytes(a: Array, b: Array) -> bool:
+    if a.nbytes != b.nbytes or not (a.flags.c_contiguous and b.flags.c_contiguous):
+        return False
+    x, y = (each.reshape(-1).view(np.uint8) for each in (a, b))
+    parts = (slice(at, at + CHUNK_BYTES) for at in range(0, len(x), CHUNK_BYTES))
+    return all(np.array_equal(x[each], y[each]) for each in parts)
+
+
 class Weight:
     """One of a model's tensors. Its values never change, although the store may move them."""
 
@@ -43,6 +74,44 @@ class Weight:
         self._spare = tensor if callable(tensor.content) and not self._is_from_file else None
         self._home: Tensor | Entry = tensor
         self._is_borrowed = self._is_from_file or isinstance(tensor.content, np.ndarray)
+
+        self._held, self._entries = weakref.WeakSet[Held](), weakref.WeakSet[Entry]()
+        self._lock = threading.Lock()
+
+    def read_in(self) -> None:
+        """Takes the values into memory of its own, unless it already has them."""
+        if self._is_borrowed:
+            tensor = self.values()
+            own = tensor.read() if callable(tensor.content) else np.array(tensor.read())
+            self._home, self._is_borrowed = Tensor(self.shape, self.dtype, own), False
+
+    def live_in(self, restorable: Tensor) -> None:
+        """Lets go of the values, since one of the interpreter's forms can give them back."""
+        self._spare = restorable
+        if isinstance(self._home, Tensor):
+            self._home, self._is_borrowed = restorable, False
+
+    def hold(self, array: Array) -> Held:
+        """Keeps a form for the interpreter, in the memory of any that has the same bytes."""
+        with self._lock:
+            for each in self._held:
+                if (each.array.shape, each.array.dtype) == (
+                    array.shape,
+                    array.dtype,
+                ) and _has_same_bytes(each.array, array):
+                    return each
+            self._held.add(held := Held(array))
+            for entry in self._entries:
+                held.move_into(entry)
+        return held
+
+    def share(self, entry: Entry) -> None:
+        """Notes a program's form, so that the interpreter need not keep the same bytes too."""
+        with self._lock:
+            if entry not in self._entries:
+                self._entries.add(entry)
+                for held in self._held:
+                    held.move_into(entry)
 
     def values(self) -> Tensor:
         if isinstance(home := self._home, Tensor):
@@ -61,7 +130,12 @@ class WeightStore:
         self.entries = weakref.WeakValueDictionary[Hashable, Entry]()
         # For each weight and device, an entry from which the weight can be restored.
         self.lossless = weakref.WeakValueDictionary[Hashable, Entry]()
+        self._weights = weakref.WeakValueDictionary[str, Weight]()
         self._spill: Callable[[], Spill | None] = lambda: None
+
+    def shared(self, weight: Weight) -> Weight:
+        """Returns the weight that another model already has from the same place, if any does."""
+        return self._weights.setdefault(weight.identity, weight) if weight._is_from_file else weight
 
     def add(self, key: Hashable, buffer: Buffer, chain: Sequence[Form]) -> Entry:
         return self.entries.setdefault(key, Entry(buffer, chain))
@@ -80,9 +154,8 @@ class WeightStore:
                 weight._spare = spill.put(weight.values().read())
         if weight._spare:
             weight._home, weight._is_borrowed = weight._spare, False
-        elif weight._is_borrowed:
-            own = np.array(weight.values().read())
-            weight._home, weight._is_borrowed = Tensor(weight.shape, weight.dtype, own), False
+        else:
+            weight.read_in()
 
     def secure(self, weight: Weight) -> None:
         """Copies the values if they are still in the user's array or file, which may change."""

@@ -1,10 +1,9 @@
 """Puts pjrtctx where programs look for ONNX Runtime."""
 
-import importlib.metadata
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -53,7 +52,9 @@ def install(target: str | None = None) -> None:
     for each in ("onnxruntime_pybind11_state", "_pybind_state", "onnxruntime_inference_collection"):
         _add(f"{NAME}.capi.{each}", state)
     if not real:
-        sys.meta_path.append(_Listing(own.__version__))
+        from pjrtctx.onnx._listing import Listing
+
+        sys.meta_path.append(Listing(own.__version__))
 
 
 def _add(name: str, contents: Mapping[str, Any], folders: list[str] | None = None) -> None:
@@ -79,23 +80,3 @@ def _extension(folders: tuple[str, ...]) -> ModuleType | None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
-
-
-class _Listing(importlib.metadata.Distribution):
-    """Some libraries ask whether the package is installed before they import it."""
-
-    def __init__(self, version: str) -> None:
-        self._text = f"Metadata-Version: 2.1\nName: {NAME}\nVersion: {version}\n"
-
-    def read_text(self, filename: str) -> str | None:
-        return self._text if filename == "METADATA" else None
-
-    def locate_file(self, path: Any) -> Any:
-        return Path(path)
-
-    def find_spec(self, *_: Any, **__: Any) -> None:
-        return None
-
-    def find_distributions(self, context: Any) -> Iterator[importlib.metadata.Distribution]:
-        if context.name in (None, NAME):
-            yield self

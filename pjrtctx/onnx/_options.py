@@ -5,7 +5,6 @@ from enum import IntEnum
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from pjrtctx._formats.onnx import host
 from pjrtctx._types.errors import ArgumentError
 
 T = TypeVar("T")
@@ -34,7 +33,8 @@ class SessionOptions(SimpleNamespace):
     """Takes any of ONNX Runtime's attributes.
 
     `intra_op_num_threads` sets the CPU's threads, and `optimized_model_filepath` gets the model as
-    it is. The others only tune ONNX Runtime, and have no effect.
+    it is. With `use_deterministic_compute`, equal inputs give equal bits throughout a process.
+    The others only tune ONNX Runtime, and have no effect.
     """
 
     intra_op_num_threads = inter_op_num_threads = log_verbosity_level = 0
@@ -116,7 +116,9 @@ def _entry(entries: dict[str, str], key: str) -> str:
 
 def set_seed(seed: int) -> None:
     """Makes later sessions' random operators repeatable, unless they have their own seeds."""
-    host.seed(seed)
+    from pjrtctx._graph.operators import random
+
+    random.set_seed(seed)
 
 
 def set_default_logger_severity(severity: int) -> None:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
@@ -15,6 +16,7 @@ from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._files import paths
 from pjrtctx._formats import onnx
 from pjrtctx._formats.model_file import Request
+from pjrtctx._formats.onnx import variants
 from pjrtctx._formats.onnx.source import OnnxSource
 from pjrtctx._model.binding import Binding
 from pjrtctx._model.graph.runner import GraphRunner
@@ -82,7 +84,6 @@ class InferenceSession:
             self._read(path_or_bytes)
             self._model_path = None if self._model_bytes else os.fspath(path_or_bytes)
             self._model = self._variant((), ())
-            self._caches = cast(GraphRunner, self._model._runner).plan.caches()
         if copy := getattr(self._sess_options, "optimized_model_filepath", None):
             from onnx import ModelProto, load_external_data_for_model, save_model
 
@@ -213,6 +214,10 @@ class InferenceSession:
         """Returns "", since no profile is written. `pjrtctx bench` writes one."""
         return ""
 
+    @cached_property
+    def _caches(self) -> dict[str, str]:
+        return cast(GraphRunner, self._model._runner).plan.caches()
+
     def _setting(self, kind: str) -> dict[str, Any]:
         return getattr(self._sess_options, f"_{kind}", {})
 
@@ -263,15 +268,20 @@ class InferenceSession:
                 binding, (platform, device, options, _) = self._binding, self._placement
                 if changed or donated:
                     tensors = [weight.values() for weight in binding.weights.values()]
-                    file = onnx.interpret(self._source.with_inputs(changed), tensors, self._request)
+                    file = onnx.interpret(
+                        variants.with_inputs(self._source.skeleton, changed), tensors
+                    )
                     positions = [file.names.index(name) for name in donated]
                     own = Binding(binding.path, self._request, None, positions, file)
                     own.weights = dict(zip(own.weights, binding.weights.values(), strict=True))
                     binding = own
+                is_steady = bool(self._sess_options.use_deterministic_compute)
+                if is_steady and platform.target in ("cuda", "rocm"):
+                    options = replace(options, xla={"xla_gpu_deterministic_ops": True})
                 compiler = platform._compiler(None, device, None, options)
                 compiler = replace(compiler, own_cache=self._request.cache)
                 loader = Loader(binding, compiler, platform._store)
-                self._variants[key] = Model(runner_for(loader, self._buckets))
+                self._variants[key] = Model(runner_for(loader, self._buckets, is_steady))
             return self._variants[key]
 
     def _described(self, name: str) -> NodeArg:

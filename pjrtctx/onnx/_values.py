@@ -8,7 +8,7 @@ import numpy as np
 
 from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._formats.onnx.element_types import DTYPES
+from pjrtctx._graph.element_types import DTYPES
 from pjrtctx._types.dtypes import DType
 from pjrtctx._types.errors import ArgumentError
 from pjrtctx._types.spec import describe

@@ -3,6 +3,7 @@
 import os
 import warnings
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -12,6 +13,7 @@ from onnx.reference import ReferenceEvaluator
 from oracles import onnx_runtime
 
 from fuzz_onnx.graph import in_order, serialize
+from fuzz_onnx.ways import WAYS
 from pjrtctx import Error
 
 TOLERANCES = {"float32": 2e-4, "float16": 2e-2}  # of the largest result
@@ -32,17 +34,19 @@ def difference(platform, folder, tried):
     (path := Path(folder, "model.onnx")).unlink(missing_ok=True)
     path.write_bytes(tried.model)
     poison = ("inputs", "all")[len(tried.model) % 2]
-    try:
-        with patch.dict(os.environ, PJRTCTX_POISON_PADDING=poison):
-            model = platform.load(path)
-            ours = [model.run(**feed) for feed in tried.feeds]
-    except Error as error:
-        return f"refused: {str(error)[:300]}"
-    ours = [list(each) if isinstance(each, tuple) else [each] for each in ours]
     expected = onnx_runtime(tried.model, tried.feeds)
-    for feed, actual, wanted in zip(tried.feeds, ours, expected, strict=True):
-        if (complaint := _compare(actual, wanted)) and not _is_excused(tried, feed, actual, wanted):
-            return f"wrong: at {[each.shape for each in feed.values()]}, {complaint}"
+    for way in WAYS if platform.target == "cpu" else WAYS[:1]:
+        try:
+            with patch.dict(os.environ, PJRTCTX_POISON_PADDING=poison):
+                ours = way(platform, path, tried.feeds)
+        except Error as error:
+            return f"refused: {way.__name__}, {str(error)[:300]}"
+        for result, feed, wanted in zip(ours, cycle(tried.feeds), cycle(expected)):
+            actual = list(result) if isinstance(result, tuple) else [result]
+            complaint = _compare(actual, wanted)
+            if complaint and not _is_excused(tried, feed, actual, wanted):
+                shapes = [each.shape for each in feed.values()]
+                return f"wrong: {way.__name__}, at {shapes}, {complaint}"
     return None
 
 

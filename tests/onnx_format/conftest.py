@@ -4,6 +4,25 @@ import pytest
 from oracles import onnxruntime
 
 
+@pytest.fixture(autouse=True)
+def _waiting_for_programs(monkeypatch):
+    """Left to choose, a short test would never meet a program."""
+    monkeypatch.setenv("PJRTCTX_EXECUTOR", "compiled")
+
+
+@pytest.fixture(params=["compiled", "interpreted"])
+def executor(request, monkeypatch, _waiting_for_programs):
+    monkeypatch.setenv("PJRTCTX_EXECUTOR", request.param)
+    return request.param
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Any saving at all is worth a compile in the background, and every call looks for one."""
+    monkeypatch.setattr("pjrtctx._model.graph.improver.STAKE", 0)
+    monkeypatch.setattr("pjrtctx._model.graph.improver.LOOKS", (0, 0))
+
+
 @pytest.fixture
 def written(tmp_path):
     """Writes a graph in ONNX's text syntax, with these initializers, and returns its path."""
@@ -20,40 +39,45 @@ def written(tmp_path):
 
 
 @pytest.fixture
-def agrees(accelerator_or_cpu):
-    """Checks a model against ONNX Runtime on each feed, and returns the model."""
+def agrees(accelerator_or_cpu, monkeypatch):
+    """Checks both executors against ONNX Runtime on each feed, and returns the compiled model."""
 
     def agrees(path, *feeds, tolerance=1e-4, **keywords):
-        model = accelerator_or_cpu.load(path, **keywords)
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        for feed in feeds:
-            results = model.run(**feed)
-            results = results if isinstance(results, tuple) else [results]
-            for actual, expected in zip(results, session.run(None, feed), strict=True):
-                assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-                if expected.dtype.kind in "iub":
-                    np.testing.assert_array_equal(actual, expected)
-                    continue
-                scale = np.abs(expected.astype(float)).max(initial=0)
-                np.testing.assert_allclose(
-                    actual.astype(float), expected, rtol=0, atol=tolerance * scale
-                )
+        every = [session.run(None, feed) for feed in feeds]
+        for executor in ("interpreted", "compiled")[accelerator_or_cpu.target != "cpu" :]:
+            monkeypatch.setenv("PJRTCTX_EXECUTOR", executor)
+            model = accelerator_or_cpu.load(path, **keywords)
+            for feed, wanted in zip(feeds, every, strict=True):
+                results = model.run(**feed)
+                results = results if isinstance(results, tuple) else [results]
+                for pair in zip(results, wanted, strict=True):
+                    assert_near(
+                        *pair, tolerance if pair[1].dtype.kind not in "iub" else 0, executor
+                    )
         return model
 
     return agrees
 
 
+def assert_near(actual, expected, tolerance, executor):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), executor
+    if not tolerance:
+        return np.testing.assert_array_equal(actual, expected, executor)
+    most = tolerance * np.abs(expected.astype(float)).max(initial=0)
+    return np.testing.assert_allclose(actual.astype(float), expected, 0, most, err_msg=executor)
+
+
 @pytest.fixture
 def as_for_cuda(monkeypatch):
     """Lowers in this process, so that the translator can be told of another target."""
-    from pjrtctx._formats.onnx import lowering
+    from pjrtctx._graph.traced import lowering
     from pjrtctx._process import helper
     from pjrtctx._runtime.cache import Cache
 
-    def translator(model, weights, ledger, platform, *rest, real=lowering.Translator):
-        return real(model, weights, ledger, "cuda", *rest)
-
-    monkeypatch.setattr(lowering, "Translator", translator)
+    monkeypatch.setattr(
+        lowering, "Trace", lambda ledger, _, real=lowering.Trace: real(ledger, "cuda")
+    )
     for method in ("get", "put"):  # the cache's keys would take these programs for the CPU's own
         monkeypatch.setattr(Cache, method, lambda *arguments: None)
     monkeypatch.setattr(

@@ -6,7 +6,11 @@ from oracles import onnxruntime
 
 import pjrtctx.onnx
 
-pytestmark = [pytest.mark.classical, pytest.mark.filterwarnings("ignore")]
+pytestmark = [
+    pytest.mark.classical,
+    pytest.mark.usefixtures("executor"),
+    pytest.mark.filterwarnings("ignore"),
+]
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(700, 6)).astype("f")

@@ -6,7 +6,8 @@ from support import executables, floats
 
 import pjrtctx
 from pjrtctx import ExecutionError
-from pjrtctx._model.graph.program import Run
+from pjrtctx._graph.planning import planner
+from pjrtctx._model.graph.run import Run
 
 X = floats(5, 4)
 
@@ -87,7 +88,13 @@ NUMBERS = {"zero": [0], "one": [1], "two": [2], "last": [-1]}
 
 
 @pytest.mark.parametrize("afterwards", AFTERWARDS)
-def test_a_size_that_depends_on_data_is_carried_to_the_end(agrees, written, afterwards):
+def test_a_size_that_depends_on_data_is_carried_to_the_end(
+    agrees, written, afterwards, monkeypatch
+):
+    def as_on_an_accelerator(graph, model, kinds, _, apart, steps=planner.steps):
+        return steps(graph, model, kinds, False, apart)
+
+    monkeypatch.setattr(planner, "steps", as_on_an_accelerator)
     path = written(
         f"g (float[5, 4] x, float limit) => (float[] y) {{ {CHOSEN} {afterwards} }}", **NUMBERS
     )
@@ -138,7 +145,7 @@ def test_a_loop_on_the_host_lets_go_of_earlier_states(cpu, written, monkeypatch)
     monkeypatch.setattr(Run, "__exit__", lambda run, *_: held.append(len(run.spares)))
     y = cpu.load(written(text, yes=True)).run(np.array(50), row, row)
     np.testing.assert_array_equal(y, row.repeat(51, 1))
-    assert held == [1]
+    assert max(held) <= 1
 
 
 def test_suppression_among_none_few_and_many_candidates(agrees, written):

@@ -12,6 +12,7 @@ import pjrtctx
 import pjrtctx.onnx as ort
 
 X, W = floats(3, 80), floats(80, 80)
+pytestmark = pytest.mark.usefixtures("executor")
 both = pytest.mark.parametrize("runtime", [ort, onnxruntime], ids=["ours", "theirs"])
 
 
@@ -143,7 +144,7 @@ def test_install(path, tmp_path, has_the_real_one):
         import importlib.metadata, importlib.util, sys, numpy as np, pjrtctx.onnx
         find_spec = importlib.util.find_spec
         if sys.argv[2] == "False":
-            importlib.util.find_spec = lambda name: None
+            importlib.util.find_spec = lambda n: None if n == "onnxruntime" else find_spec(n)
         pjrtctx.onnx.install("cpu")
         import onnxruntime
         from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
@@ -151,7 +152,7 @@ def test_install(path, tmp_path, has_the_real_one):
         try:
             onnxruntime.InferenceSession(sys.argv[1]).run(None, {})
         except InvalidArgument as error:
-            print(isinstance(error, pjrtctx.ArgumentError), "onnx" in sys.modules)
+            print(isinstance(error, pjrtctx.ArgumentError), "jax" in sys.modules)
         if sys.argv[2] == "True":
             from onnxruntime.quantization import quantize_dynamic
             from onnxruntime.capi._pybind_state import quantize_matmul_4bits

@@ -1,5 +1,6 @@
 """Models that `torch.onnx.export` writes, with each of its exporters, against ONNX Runtime."""
 
+import architectures
 import numpy as np
 import pytest
 from support import floats
@@ -80,3 +81,11 @@ def test_pytorchs_own_files_say_how_to_convert_them(cpu, tmp_path, name):
         LoadError, match="torch.export.load" if name == "m.pt2" else "example_inputs"
     ):
         cpu.load(tmp_path / name)
+
+
+@pytest.mark.sampled(13)
+@pytest.mark.parametrize("name", architectures.ARCHITECTURES)
+def test_an_architecture_at_varying_sizes(agrees, tmp_path, name):
+    architectures.export(name, tmp_path / "model.onnx")
+    kind, random = architectures.ARCHITECTURES[name][0], np.random.default_rng(0)
+    agrees(tmp_path / "model.onnx", *(architectures.feed(kind, random) for _ in range(4)))

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
 
-from pjrtctx import CompileError, LoadError
+from pjrtctx import Error
 
 with warnings.catch_warnings(), np.errstate(all="ignore"):
     warnings.simplefilter("ignore")
@@ -79,6 +79,12 @@ def test_a_node_case(accelerator_or_cpu, tmp_path, name, sizes, monkeypatch):
     check(accelerator_or_cpu, tmp_path, name, sizes, narrows=accelerator_or_cpu.target != "cpu")
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_an_interpreted_node_case(cpu, tmp_path, name, monkeypatch):
+    monkeypatch.setenv("PJRTCTX_EXECUTOR", "interpreted")
+    check(cpu, tmp_path, name, "exact", narrows=False)
+
+
 @pytest.mark.sampled(10)
 @pytest.mark.parametrize("name", [*filter(has_narrow_input, CASES)])
 def test_a_narrow_node_case_as_it_is_written_for_cuda(cpu, as_for_cuda, tmp_path, name):
@@ -92,7 +98,7 @@ def check(platform, tmp_path, name, sizes, narrows):
     try:
         model = platform.load(path, buckets=bounds)
         every = [model.run(*map(as_array, inputs)) for inputs, _ in case.data_sets]
-    except (LoadError, CompileError) as error:
+    except Error as error:
         assert re.search("node|input or output", str(error))
         assert REASONS.search(str(error))
         pytest.xfail(str(error))

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.usefixtures("executor")
+
 N = 40_000
 SAMPLES = [
     ("RandomUniformLike<low = 2.0, high = 5.0>(x)", 3.5, 0.75**0.5),

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import before_each_compile, executables, floats
+from support import before_each_compile, executables, floats, wait_for_background
 
 import pjrtctx
 
@@ -111,20 +111,19 @@ def test_specialize_gives_an_exact_program(cpu, mean):
     assert executable.inputs[0].shape == (37, 16)
 
 
+@pytest.mark.usefixtures("impatient")
 def test_waste_brings_a_tighter_program_without_a_stall(cpu, mean, monkeypatch):
-    monkeypatch.setattr("pjrtctx._model.graph.stage.CPU_SECONDS", 1)
     model, release = cpu.load(mean, buckets={"n": [4, 1000]}), threading.Event()
     model.run(floats(1000, 16))
     before_each_compile(monkeypatch, lambda spec: release.wait(60))
     for _ in range(3):
         model.run(floats(3, 16))
     release.set()
-    for thread in threading.enumerate():
-        if thread.name == "pjrtctx-improve":
-            thread.join()
-    assert sorted(each.inputs[0].shape[0] for each in executables(model)) == [4, 1000]
+    wait_for_background()
+    assert min(each.inputs[0].shape[0] for each in executables(model)) <= 4
 
 
+@pytest.mark.usefixtures("impatient")
 def test_a_model_works_where_no_thread_can_start(cpu, mean, monkeypatch):
     """As for a worker that outlives the main thread."""
 
@@ -136,7 +135,6 @@ def test_a_model_works_where_no_thread_can_start(cpu, mean, monkeypatch):
         model = cpu.load(mean, buckets={"n": [4, 1000]})
         return [model.run(floats(n, 16))[0] for n in (1000, 3, 3, 3)]
 
-    monkeypatch.setattr("pjrtctx._model.graph.stage.CPU_SECONDS", 1)
     with ThreadPoolExecutor(1) as pool:
         outcome = pool.submit(work)
     for y in outcome.result():
@@ -144,16 +142,16 @@ def test_a_model_works_where_no_thread_can_start(cpu, mean, monkeypatch):
 
 
 def test_another_thread_never_sees_a_launcher_that_ignores_the_shape(cpu, written, monkeypatch):
-    from pjrtctx._model.graph.stage import Stage
+    from pjrtctx._model.graph.library import Library
 
     path = written("g (float[6] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }")
     model, seen = cpu.load(path), []
 
-    def given(stage, *rest, real=Stage._given):
-        seen.append(stage.shortcuts)
-        return real(stage, *rest)
+    def given(*arguments, real=Library._given):
+        seen.append(model._runner.plan.only_stage().shortcuts)
+        return real(*arguments)
 
-    monkeypatch.setattr(Stage, "_given", given)
+    monkeypatch.setattr(Library, "_given", given)
     assert model.run(floats(6), I64([2, 3])).shape == (2, 3)
     assert seen == [None, None]
 

@@ -11,6 +11,7 @@ from support import floats, python
 import pjrtctx
 import pjrtctx.onnx as ort
 
+pytestmark = pytest.mark.usefixtures("executor")
 both = pytest.mark.parametrize("runtime", [ort, onnxruntime], ids=["ours", "theirs"])
 THEIRS = onnxruntime.capi.onnxruntime_pybind11_state
 REFUSED = THEIRS.Fail, THEIRS.InvalidArgument, THEIRS.RuntimeException

@@ -10,7 +10,7 @@ GRAPHS = REPOSITORY / "tests/data/onnx"
 
 
 @pytest.mark.parametrize("name", sorted(str(p.relative_to(GRAPHS)) for p in GRAPHS.glob("*/*")))
-def test_a_graph_gives_its_saved_results(accelerator_or_cpu, name):
+def test_a_graph_gives_its_saved_results(accelerator_or_cpu, executor, name):
     provider = f"{accelerator_or_cpu.target.upper()}ExecutionProvider", {"use_tf32": 0}
     session = InferenceSession(GRAPHS / name / "model.onnx", providers=[provider])
     with np.load(GRAPHS / name / "case.npz") as case:

@@ -5,7 +5,11 @@ import pytest
 
 from pjrtctx.onnx import InferenceSession
 
-pytestmark = [pytest.mark.classical, pytest.mark.filterwarnings("ignore")]
+pytestmark = [
+    pytest.mark.classical,
+    pytest.mark.usefixtures("executor"),
+    pytest.mark.filterwarnings("ignore"),
+]
 
 TEXT = "the cat dog ran off and très café élan naïve über straße a i x1 42 Cat CAFÉ Über"
 WORDS = TEXT.split()

@@ -9,8 +9,8 @@ from pjrtctx._compiler.ir.mlir import Operation, Type, Value, ir
 from pjrtctx._compiler.kernels import epilogue
 from pjrtctx._compiler.kernels.epilogue import Epilogue
 from pjrtctx._compiler.kernels.live import Span
-from pjrtctx._kernels.native import RESERVED_PREFIX, Fields
-from pjrtctx._kernels.parameters import first_operand
+from pjrtctx._kernels.native import RESERVED_PREFIX, Fields, struct
+from pjrtctx._kernels.parameters import epilogue as encoded_epilogue
 
 
 def replace(
@@ -49,7 +49,7 @@ def create(
 ) -> Value:
     steps, read = fused.build()
     rooms = [0 if span.size is None else span.room for span in spans]
-    numbers = first_operand(handler, parameters, steps, len(read), rooms)
+    numbers = struct(handler, **parameters) + encoded_epilogue(steps, len(read), rooms)
     read = [span.size for span in spans if span.size is not None] + read
     dense = ir.DenseElementsAttr.get(np.array(numbers, np.int64))
     described = mlir.create("stablehlo.constant", [], [dense.type], value=dense).result

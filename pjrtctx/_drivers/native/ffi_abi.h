@@ -14,6 +14,7 @@ typedef struct { Extension_Base extension_base; FFI_Metadata *metadata; } FFI_Me
 typedef struct { HEAD; const char *message; int errc; } FFI_Error_Create_Args;
 typedef struct { HEAD; void *error; } FFI_Error_Destroy_Args;
 typedef struct { HEAD; void *ctx, *stream; } FFI_Stream_Get_Args;
+typedef struct { HEAD; void *ctx; void (*task)(void *); void *data; } FFI_ThreadPool_Schedule_Args;
 typedef struct { HEAD; void *ctx; int64_t *num_threads; } FFI_ThreadPool_NumThreads_Args;
 
 typedef struct {
@@ -26,7 +27,7 @@ typedef struct {
   void *unused_registration;
   void *(*XLA_FFI_Stream_Get)(FFI_Stream_Get_Args *args);
   void *unused_state_and_memory[6];
-  void *unused_scheduling;
+  void *(*XLA_FFI_ThreadPool_Schedule)(FFI_ThreadPool_Schedule_Args *args);
   void *(*XLA_FFI_ThreadPool_NumThreads)(FFI_ThreadPool_NumThreads_Args *args);
 } FFI_Api;
 

@@ -15,6 +15,7 @@ static PyObject *hang_thread_at_exit(PyObject *module, PyObject *unused) {
 
 /* A compile frees tens of megabytes, in pieces that glibc would otherwise keep. */
 static PyObject *release_free_memory(PyObject *module, PyObject *unused) {
+  empty_arena();
 #ifdef __GLIBC__
   Py_BEGIN_ALLOW_THREADS
   malloc_trim(0);
@@ -41,6 +42,7 @@ static PyMethodDef functions[] = {
     {"unflatten", (PyCFunction)(void (*)(void))unflatten, METH_FASTCALL, NULL},
     {"idle_callback", idle_callback, METH_NOARGS, NULL},
     {"release_free_memory", release_free_memory, METH_NOARGS, NULL},
+    {"swap_allocator", swap_allocator, METH_O, NULL},
     {"hang_thread_at_exit", hang_thread_at_exit, METH_NOARGS, NULL},
     {"skip_static_destructors", skip_static_destructors, METH_NOARGS, NULL},
     {NULL},

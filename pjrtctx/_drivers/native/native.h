@@ -141,3 +141,7 @@ PyObject *write_memory(PyObject *module, PyObject *args);
 /* tree.c */
 PyObject *flatten(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *unflatten(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
+/* arena.c */
+void empty_arena(void);
+PyObject *swap_allocator(PyObject *module, PyObject *earlier);

@@ -1,4 +1,4 @@
-"""ONNX files. With a warm cache, reading one imports neither onnx nor jax."""
+"""Reads ONNX files. What runs their graphs is in `_graph`."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pjrtctx._files.paths import HEAD_BYTES, foreign
 from pjrtctx._formats.model_file import ModelFile, Request
-from pjrtctx._formats.onnx import skeleton
+from pjrtctx._formats.onnx import skeleton, variants
 from pjrtctx._formats.onnx.source import OnnxSource
 from pjrtctx._types.errors import LoadError
 from pjrtctx._types.signature import Leaf
@@ -27,18 +27,18 @@ def recognizes(path: Path, head: bytes) -> bool:
 
 
 def read(path: Path, request: Request) -> ModelFile:
-    return interpret(*skeleton.split(path, request.data_folder or path.parent), request)
+    return interpret(*skeleton.split(path, request.data_folder or path.parent))
 
 
 def from_bytes(data: bytes, request: Request) -> ModelFile:
     if not recognizes(Path("model.onnx"), data[:HEAD_BYTES]):
         raise LoadError(f"it is {foreign(data[:HEAD_BYTES])}, and not an ONNX model")
-    return interpret(*skeleton.split_bytes(data, request.data_folder), request)
+    return interpret(*skeleton.split_bytes(data, request.data_folder))
 
 
-def interpret(graph: bytes, tensors: Sequence[Tensor], request: Request) -> ModelFile:
+def interpret(graph: bytes, tensors: Sequence[Tensor]) -> ModelFile:
     """Returns the ModelFile for a skeleton and the tensors that were taken out of it."""
-    source = OnnxSource(graph, len(tensors), request.cache)
+    source = OnnxSource(graph, len(tensors))
     found = source.description
     inputs, outputs = (tuple(map(_leaf, s, range(len(s)))) for s in (found.inputs, found.outputs))
     file = ModelFile(
@@ -53,7 +53,7 @@ def interpret(graph: bytes, tensors: Sequence[Tensor], request: Request) -> Mode
         constant_names=dict(enumerate(found.tensor_names, len(inputs))),
         obstacle=found.obstacle,
     )
-    return replace(file, override=partial(_override, source, tensors, request))
+    return replace(file, override=partial(_override, source, tensors))
 
 
 def _leaf(spec: TensorSpec, position: int) -> Leaf:
@@ -63,7 +63,7 @@ def _leaf(spec: TensorSpec, position: int) -> Leaf:
 
 
 def _override(
-    source: OnnxSource, tensors: Sequence[Tensor], request: Request, checkpoint: Checkpoint
+    source: OnnxSource, tensors: Sequence[Tensor], checkpoint: Checkpoint
 ) -> ModelFile | None:
     """Returns the model with these in the place of its initializers, or None if none is named."""
     found = source.description
@@ -80,6 +80,5 @@ def _override(
     tensors = [given.get(name, old) for name, old in zip(found.tensor_names, tensors, strict=True)]
     graph = source.skeleton
     if small := given.keys() - found.tensor_names:
-        values = {name: given[name].read().tobytes().hex() for name in small}
-        graph = source.ask("description:with_initializers", values)
-    return interpret(graph, tensors, request)
+        graph = variants.with_initializers(graph, {name: given[name].read() for name in small})
+    return interpret(graph, tensors)

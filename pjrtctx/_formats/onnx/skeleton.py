@@ -15,7 +15,7 @@ import numpy as np
 
 from pjrtctx._drivers import protobuf
 from pjrtctx._files.paths import inside, reading
-from pjrtctx._formats.onnx.element_types import DTYPES
+from pjrtctx._graph.element_types import DTYPES
 from pjrtctx._types.dtypes import BY_DTYPE, Array, DType
 from pjrtctx._types.errors import LoadError
 from pjrtctx._weights.tensor import Tensor, in_bytes, in_file

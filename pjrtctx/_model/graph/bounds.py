@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pjrtctx._formats.onnx.request import EXACT, Operand, Request
+from pjrtctx._graph.planning.request import EXACT, Operand, Request
 
 MAX_RANGED = 2**30
 MAX_PADDING = (
@@ -19,6 +19,7 @@ class Axis(NamedTuple):
 
     name: str | None = None  # if it is symbolic
     is_cache: bool = False  # whether rows are appended along it
+    is_pinned: bool = False  # whether an operator has turned out to need its exact size
     is_tokens: bool = False  # whether it is the last axis of whole numbers for each item of a batch
 
 
@@ -59,7 +60,7 @@ def chosen(
             foreseen[at] = listed[bisect.bisect_left(listed, size)]
     own, shared = {}, {}
     for at, (size, history) in enumerate(zip(sizes, histories, strict=True)):
-        if not 0 < size <= MAX_RANGED or foreseen.get(at) == 1:
+        if not 0 < size <= MAX_RANGED or foreseen.get(at) == 1 or axes[at].is_pinned:
             continue
         if at in foreseen:
             own[at] = shared[at] = foreseen[at]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pjrtctx._compiler.contract import Contract
-from pjrtctx._formats.onnx.request import EXACT, Request
+from pjrtctx._graph.planning.request import EXACT, Request
 from pjrtctx._model.loader import Loader
 from pjrtctx._process import records
 from pjrtctx._runtime.cache import Cache
@@ -25,12 +25,9 @@ class Entry(NamedTuple):
 
     def terms(self, sizes: Sequence[int]) -> list[Any] | None:
         """Returns the contract's terms for a call, or None if the program does not serve it."""
-        request, contract = self.request, self.contract
-        for size, group, own, bound in zip(
-            sizes, contract.groups, request.sizes, request.bounds, strict=True
-        ):
-            if size != own if group == EXACT else size != sizes[group] or not 0 < size <= bound:
-                return None
+        contract = self.contract
+        if not self.request._replace(groups=contract.groups).covers(sizes):
+            return None
         terms = contract.evaluate(sizes)
         if terms is None or any(terms[at] < 0 for at in contract.guards):
             return None
@@ -42,18 +39,18 @@ class Entry(NamedTuple):
         terms = self.contract.evaluate(
             [n if group == EXACT else most for group, n, most in triples]
         )
-        return float(terms[self.contract.work]) if terms else 0
+        return max(float(terms[self.contract.work]) if terms else 0, 1)
 
 
 class _Contents(NamedTuple):
     entries: tuple[Entry, ...]
-    is_unsteady: bool
+    apart: tuple[int, ...]
 
 
 class Catalogue:
     """Attributes:
     entries: The programs that have been compiled, the newest last.
-    is_unsteady: Whether the stage has turned out not to fit in one program.
+    apart: The numbers of the nodes that have turned out not to fit in its program.
     """
 
     def __init__(self, loader: Loader, name: str, digest: str) -> None:
@@ -61,17 +58,14 @@ class Catalogue:
         self._key = Cache.key("catalogue", {"stage": name, "compiler": digest})
         self._lock = threading.Lock()
         self.entries: tuple[Entry, ...] = ()
-        self.is_unsteady = False
+        self.apart: tuple[int, ...] = ()
         for stored in filter(None, (self._cache.get(self._key), loader.trusted.get(self._name))):
             try:
-                entries, is_unsteady = records.decode(_Contents, stored)
-            except (
-                ValueError,
-                TypeError,
-            ):  # a bundle from another release, whose code is of no use
+                entries, apart = records.decode(_Contents, stored)
+            except ValueError:  # a bundle from another release, whose code is of no use
                 continue
             self.entries += entries
-            self.is_unsteady |= is_unsteady
+            self.apart = self.apart or apart
 
     def add(self, entry: Entry) -> None:
         with self._lock:
@@ -80,14 +74,14 @@ class Catalogue:
                 self.entries = (*others, entry)[-MAX_ENTRIES:]
                 self._cache.put(self._key, self._encoded(self.entries))
 
-    def note_unsteady(self) -> None:
-        self.is_unsteady = True
+    def note_cut(self, apart: Sequence[int]) -> None:
+        self.apart = tuple(apart)
         self._cache.put(self._key, self._encoded(self.entries))
 
     def for_bundle(self, requests: Sequence[Request]) -> Iterator[tuple[str, bytes]]:
         entries = tuple(each for each in self.entries if each.request in requests)
-        if self.is_unsteady or any(each.request.is_ranged for each in entries):
+        if self.apart or entries:
             yield self._name, self._encoded(entries)
 
     def _encoded(self, entries: tuple[Entry, ...]) -> bytes:
-        return records.encode(_Contents(entries, self.is_unsteady)).encode()
+        return records.encode(_Contents(entries, self.apart)).encode()

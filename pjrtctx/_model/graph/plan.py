@@ -1,53 +1,59 @@
 """A graph's steps, which run one after another. Only a step that needs a value waits for it."""
 
-import json
-import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pjrtctx._formats.onnx import host
-from pjrtctx._formats.onnx.source import OnnxSource
-from pjrtctx._formats.onnx.steps import TOGETHER, UNSTEADY, Step
-from pjrtctx._model.graph.program import Run
+from pjrtctx._graph.graph import Graph, names
+from pjrtctx._graph.interpreted.interpreter import blamed, bound
+from pjrtctx._graph.operators.table import Body
+from pjrtctx._graph.planning import planner
+from pjrtctx._graph.planning.schedule import COUNTING
+from pjrtctx._graph.planning.steps import Step
+from pjrtctx._model.graph.interpreting import Interpreted
+from pjrtctx._model.graph.run import Run
+from pjrtctx._model.graph.setting import Setting
 from pjrtctx._model.graph.stage import Stage
-from pjrtctx._model.loader import Loaded, Loader
-from pjrtctx._types.errors import CompileError, ExecutionError, LoadError
-
-Bounds = Mapping[str, Sequence[int]]
+from pjrtctx._model.loader import Loaded
+from pjrtctx._types.errors import CompileError
 
 
 class Plan:
     def __init__(
         self,
-        loader: Loader,
-        source: OnnxSource,
-        bounds: Bounds,
+        setting: Setting,
+        graph: Graph,
         donated: Collection[int] = (),
-        way: int = TOGETHER,
+        apart: Collection[int] = (),
     ) -> None:
-        self._inputs, self._outputs, steps = source.outline(way)
+        self._inputs, self._outputs = names(graph.inputs), names(graph.outputs)
+        steps = planner.steps(graph, setting.model, setting.kinds, setting.on_cpu, apart)
         last_use = {name: at for at, step in enumerate(steps) for name in step.inputs}
         last_use |= dict.fromkeys(self._outputs, len(steps))
         given_up = {self._inputs[at] for at in donated}
-        self._ends = [
-            [n for n in step.inputs if n and last_use[n] == at] for at, step in enumerate(steps)
-        ]
-        self.steps: list[_Step] = []
+        self._ends = [[n for n in s.inputs if last_use[n] == at] for at, s in enumerate(steps)]
+        self.steps: list[Interpreted] = []
         for step, ends in zip(steps, self._ends, strict=True):
             own = [at for at, name in enumerate(step.inputs) if name in given_up and name in ends]
-            self.steps.append(_KINDS[step.kind](loader, source, step, bounds, own))
+            if step.kind == "stage":
+                self.steps.append(
+                    Stage(setting, step, own, partial(Plan, setting, step.graph, own))
+                )
+            else:
+                kind = _Control if step.kind == "control" else Interpreted
+                self.steps.append(kind(setting, step, own))
 
     def __call__(self, inputs: Sequence[Any], run: Run, is_last: bool = True) -> list[Any]:
         """With `is_last`, nothing else follows in this run."""
         values = dict(zip(self._inputs, inputs, strict=True))
         for each, ends in zip(self.steps, self._ends, strict=True):
-            given = [values[name] if name else None for name in each.step.inputs]
+            given = [values[name] for name in each.step.inputs]
             for name in ends:
                 values.pop(name, None)
-            with run.timing(each.step):
+            with run.timing(each):
                 results = each(given, run, is_last and each is self.steps[-1])
             values.update(zip(each.step.outputs, results, strict=False))
         return [values[name] for name in self._outputs]
@@ -63,165 +69,83 @@ class Plan:
                 values.update(zip(each.step.outputs, results, strict=False))
         return programs, [values.get(name) for name in self._outputs]
 
-    def stages(self) -> Iterator[Stage]:
-        return (stage for each in self.steps for stage in each.stages())
+    def stages(self) -> list[Stage]:
+        return [stage for each in self.steps for stage in each.stages()]
 
     def caches(self) -> dict[str, str]:
         """Returns the output for each input that a run only adds rows to, even if it fails."""
-        step = self.steps[0].step if len(self.steps) == 1 else None
-        if step is None or step.fallback is not None:
+        if (stage := self.only_stage()) is None:
+            return {}
+        step, kinds = stage.step, {node.kind for node in stage.step.graph.walk()}
+        if kinds.intersection(
+            ("If", "Loop", "Scan", "SplitToSequence", *COUNTING)
+        ):  # it may be cut
             return {}
         return {step.inputs[each.input]: step.outputs[each.output] for each in step.appends}
 
     def only_stage(self) -> Stage | None:
         """Returns the stage, if the plan is one that takes the model's own arguments."""
         first = self.steps[0] if len(self.steps) == 1 else None
-        if not isinstance(first, _Compiled) or first.fallback:
+        if not isinstance(first, Stage) or first.finer:
             return None
         is_whole = (first.step.inputs, first.step.outputs) == (self._inputs, self._outputs)
-        return first.stage if is_whole else None
+        return first if is_whole else None
 
 
-class _Step:
-    def __init__(
-        self, loader: Loader, source: OnnxSource, step: Step, bounds: Bounds, donated: Sequence[int]
-    ) -> None:
-        self._loader, self.step, self._bounds, self._donated = loader, step, bounds, donated
-        self._graphs = list(map(source.part, step.graphs))
-        self._plans: dict[int, Plan] = {}
-        self._set_up()
+class _Control(Interpreted):
+    """A branch or a loop that the host decides. What it only hands on stays on the device."""
 
-    def _set_up(self) -> None:
-        pass
+    def __init__(self, setting: Setting, step: Step, donated: Sequence[int]) -> None:
+        super().__init__(setting, step, donated)
+        (self._node,), captures = step.graph.nodes, step.graph.nodes[0].captures()
+        self._captured = [at for at, name in enumerate(step.inputs) if name in captures]
+        self._plans: dict[str, Plan] = {}
 
     def __call__(self, inputs: list[Any], run: Run, is_last: bool) -> Sequence[Any]:
-        raise NotImplementedError
+        node, constants = self._node, self._setting.constants
+        captured, values = (
+            [inputs[at] for at in self._captured],
+            dict(zip(self.step.inputs, inputs, strict=True)),
+        )
 
-    def prepare(self, inputs: list[Any], keep: bool) -> tuple[list[Loaded], Sequence[Any]]:
-        return [], []
+        def run_body(name: str, *own: Any) -> list[Any]:
+            count, is_branch = len(node.attributes[name].inputs), node.kind == "If"
+            results = self._plan(name)([*own[:count], *captured], run, is_last and is_branch)
+            if not is_branch:  # a loop must not go on with what means nothing
+                run.check()
+            return results
 
-    def stages(self) -> Iterator[Stage]:
-        return (stage for plan in list(self._plans.values()) for stage in plan.stages())
+        given = [
+            values[name] if name in values else np.asarray(constants[name]) if name else None
+            for name in node.inputs
+        ]
+        given = list(map(run.read, given)) if node.kind in ("If", "Scan") else given
+        bodies = {
+            name: Body(node.attributes[name], partial(run_body, name)) for name in node.graphs
+        }
+        run.check()
+        with blamed(node.label):
+            results = bound(node, constants, bodies=bodies)(*given)
+        return [y for y, name in zip(results, node.outputs, strict=False) if name]
 
-    def _plan(self, index: int = 0, donated: Sequence[int] = (), way: int = TOGETHER) -> Plan:
-        """A graph is cut when it first runs, since a branch may never be taken."""
-        if index not in self._plans:
-            plan = Plan(self._loader, self._graphs[index], self._bounds, donated, way)
-            self._plans.setdefault(index, plan)
-        return self._plans[index]
-
-
-class _Compiled(_Step):
-    """A stage, or the finer plan that it gives way to if one program cannot hold it."""
-
-    def _set_up(self) -> None:
-        self.stage = Stage(self._loader, self._graphs[0], self.step, self._bounds, self._donated)
-
-    @property
-    def fallback(self) -> Plan | None:
-        is_needed = self.stage.catalogue.is_unsteady and self.step.fallback is not None
-        return self._plan(0, self._donated, self.step.fallback or 0) if is_needed else None
-
-    def __call__(self, inputs: list[Any], run: Run, is_last: bool) -> Sequence[Any]:
-        if plan := self.fallback:
-            return plan(inputs, run, is_last)
-        try:
-            return self.stage(inputs, run, is_last)
-        except CompileError as error:
-            self._give_way(error)
-        return self(inputs, run, is_last)
-
-    def prepare(self, inputs: list[Any], keep: bool) -> tuple[list[Loaded], Sequence[Any]]:
-        if plan := self.fallback:
-            return plan.prepare(inputs, keep)
-        try:
-            return self.stage.prepare(inputs, keep)
-        except CompileError as error:
-            self._give_way(error)
-        return self.prepare(inputs, keep)
-
-    def stages(self) -> Iterator[Stage]:
-        yield self.stage
-        yield from super().stages()
-
-    def _give_way(self, error: CompileError) -> None:
-        if error.code != UNSTEADY or self.step.fallback is None:
-            raise error
-        self.stage.catalogue.note_unsteady()
-
-
-class _Host(_Step):
-    def _set_up(self) -> None:
-        binding = self._loader.binding
-        weights = [binding.weights[len(binding.passed) + number] for number in self.step.weights]
-        try:
-            self._function = host.function(self.step, self._graphs, weights)
-        except (ValueError, TypeError, LookupError) as error:
-            raise LoadError(f"{self.step.name}: {error}") from error
-
-    def __call__(self, inputs: list[Any], run: Run, is_last: bool) -> Sequence[Any]:
-        given = list(map(run.read, inputs))
-        try:
-            return self._function(*given)
-        except (ValueError, TypeError, LookupError, RuntimeError, OSError, ImportError) as error:
-            raise ExecutionError(f"{self.step.name}: {error}") from error
-
-    def prepare(self, inputs: list[Any], keep: bool) -> tuple[list[Loaded], Sequence[Any]]:
-        if self.step.operator == "RandomKey":  # whose sequence must not move on
-            return [], [np.zeros(2, np.uint32)]
-        return [], [] if inputs else self._function()
-
-
-class _If(_Step):
-    def __call__(self, inputs: list[Any], run: Run, is_last: bool) -> Sequence[Any]:
-        index = 0 if run.read(inputs[0]).item() else 1
-        donated = [at - 1 for at in self._donated if at]
-        return self._plan(index, donated)(inputs[1:], run, is_last)
-
-    def prepare(self, inputs: list[Any], keep: bool) -> tuple[list[Loaded], Sequence[Any]]:
-        programs, donated = [], [at - 1 for at in self._donated if at]
-        for index in range(2):
+    def prepare(self, inputs: Sequence[Any], keep: bool) -> tuple[list[Loaded], Sequence[Any]]:
+        programs = []
+        for name in self._node.graphs if self._node.kind == "If" else ():
             with suppress(CompileError):  # a branch need not be valid for every shape
-                programs += self._plan(index, donated).prepare(inputs[1:], keep)[0]
+                programs += self._plan(name).prepare([inputs[at] for at in self._captured], keep)[0]
         return programs, []
 
+    def stages(self) -> list[Stage]:
+        return [stage for plan in list(self._plans.values()) for stage in plan.stages()]
 
-class _Loop(_Step):
-    def __call__(self, inputs: list[Any], run: Run, is_last: bool) -> Sequence[Any]:
-        count, types = len(inputs) - 2 - self.step.captured, json.loads(self.step.attributes)
-        limit = math.inf if inputs[0] is None else run.read(inputs[0]).item()
-        goes_on, states, rows = inputs[1], inputs[2 : 2 + count], list[Any]()
-        index_shape, condition_shape = ([1] * rank for rank in types["ranks"])
-        while len(rows) < limit and (goes_on is None or run.read(goes_on).item()):
-            head = np.full(index_shape, len(rows), np.int64), np.ones(condition_shape, bool)
-            goes_on, *results = self._plan()([*head, *states, *inputs[2 + count :]], run, False)
-            run.check()
-            states = results[:count]
-            rows.append(list(map(run.read, results[count:])))
-        if not rows:
-            return *states, *(host.empty(*each) for each in types["outputs"][1 + count :])
-        try:
-            return *states, *map(np.stack, zip(*rows, strict=True))
-        except ValueError:
-            raise ExecutionError(f"{self.step.name}: a scan output changes its shape") from None
-
-
-class _SequenceMap(_Step):
-    def __call__(self, inputs: list[Any], run: Run, is_last: bool) -> Sequence[Any]:
-        count = len(inputs) - self.step.captured
-        if len({len(x) for x in inputs[:count] if isinstance(x, list)}) > 1:
-            raise ExecutionError(f"{self.step.name}: its sequences differ in length")
-        rows = []
-        for at in range(len(inputs[0])):
-            items = [x[at] if isinstance(x, list) else x for x in inputs[:count]]
-            rows.append(list(map(run.read, self._plan()(items + inputs[count:], run, False))))
-        return [[row[at] for row in rows] for at in range(len(self.step.outputs))]
-
-
-_KINDS: dict[str, type[_Step]] = {
-    "stage": _Compiled,
-    "host": _Host,
-    "If": _If,
-    "Loop": _Loop,
-    "SequenceMap": _SequenceMap,
-}
+    def _plan(self, name: str) -> Plan:
+        """A graph is cut when it first runs, since a branch may never be taken."""
+        if name not in self._plans:
+            outer = [self.step.graph.inputs[at] for at in self._captured]
+            is_branch = self._node.kind == "If"
+            donated = [
+                n for n, at in enumerate(self._captured) if is_branch and at in self._donated
+            ]
+            plan = Plan(self._setting, self._node.attributes[name].taking(outer), donated)
+            self._plans.setdefault(name, plan)
+        return self._plans[name]

@@ -1,113 +1,29 @@
 """Runs one program of a stage: pads what goes in, cuts what comes out, and reads its checks."""
 
 import os
-import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import compress
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from pjrtctx._compiler.contract import MAX_PASSED, Contract
+from pjrtctx._compiler.contract import MAX_PASSED
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._formats.onnx.request import EXACT, Request
-from pjrtctx._formats.onnx.steps import Step
+from pjrtctx._graph.planning.request import EXACT, Request
 from pjrtctx._model.graph.catalogue import Entry
+from pjrtctx._model.graph.contest import Contest
+from pjrtctx._model.graph.run import Run, require
 from pjrtctx._model.loader import Loaded, Loader
 from pjrtctx._runtime import padded
 from pjrtctx._runtime.executable import Launch
 from pjrtctx._runtime.padded import PaddedBuffer
 from pjrtctx._types.dtypes import Array, DType
-from pjrtctx._types.errors import ExecutionError
-
-# While this is set, each step waits for the device, and adds its seconds under its name.
-STEP_SECONDS = ContextVar[dict[str, float] | None]("step_seconds", default=None)
 
 
 def poison() -> str:
     """For tests, "inputs" spoils the padding of arguments, and "all" that of every node too."""
     return os.environ.get("PJRTCTX_POISON_PADDING", "")
-
-
-class Run:
-    """One call of a model, on its way through the steps of its plan."""
-
-    def __init__(self, wants_arrays: bool, threads: int) -> None:
-        self.wants_arrays, self.threads = wants_arrays, threads
-        self.reports: list[tuple[Contract, Buffer, Sequence[Any]]] = []
-        self.fresh: dict[int, Array] = {}  # the arrays that nobody else has, by their id
-        # The last result for each pool, by the pool's id.
-        self.spares: dict[int, tuple[list[Buffer], Buffer]] = {}
-        self.latest: Sequence[Any] = ()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error: Any, *_: Any) -> None:
-        for pool, buffer in self.spares.values() if self.wants_arrays and not error else ():
-            pool[:] = [buffer]
-
-    def check(self) -> None:
-        """Raises for the first check that has failed so far."""
-        reports, self.reports = self.reports, []
-        for contract, report, results in reports:
-            require(contract, report._download(), results)
-
-    def read(self, value: Any) -> Any:
-        """Returns a value on the host. After a failed check it would mean nothing."""
-        if not isinstance(value, Buffer):
-            return value
-        self.check()
-        return value._download()
-
-    def arrays(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        """Returns results that the caller will own."""
-        is_padded = [isinstance(each, PaddedBuffer) for each in values]
-        pairs = zip(values, is_padded, strict=True)
-        arrays = tuple(
-            np.empty(x.shape, x.dtype) if is_cut else self._array(x) for x, is_cut in pairs
-        )
-        if any(is_padded):
-            padded.copy_all(
-                list(compress(zip(arrays, values, strict=True), is_padded)), self.threads
-            )
-        return arrays
-
-    def _array(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [each if isinstance(each, dict) else self._array(each) for each in value]
-        is_shared = isinstance(value, np.ndarray) and self.fresh.pop(id(value), None) is None
-        return value.copy() if is_shared else self.read(value)
-
-    def timing(self, step: Step) -> AbstractContextManager[None]:
-        seconds = STEP_SECONDS.get()
-        return (
-            nullcontext()
-            if seconds is None or step.kind not in ("stage", "host")
-            else self._timed(step, seconds)
-        )
-
-    @contextmanager
-    def _timed(self, step: Step, seconds: dict[str, float]) -> Iterator[None]:
-        start, before = time.perf_counter(), sum(seconds.values())
-        yield
-        for each in self.latest:
-            if isinstance(each, Buffer) and not each._deleted:
-                each.wait()
-        name = f"{step.name} for {step.outputs[0]!r}"
-        own = time.perf_counter() - start - (sum(seconds.values()) - before)
-        seconds[name] = seconds.get(name, 0) + own
-
-
-def require(contract: Contract, report: Array, results: Sequence[Any] = ()) -> None:
-    if report[0] < len(contract.checks):
-        error = ExecutionError(contract.checks[report[0]])
-        error._results = results
-        raise error
 
 
 class Program:
@@ -116,7 +32,9 @@ class Program:
         self.request, self.loaded, self.contract = request, loaded, loaded.info.contract
         self.entry = Entry(request, self.contract, 0)
         has_padding = max(self.contract.groups, default=EXACT) != EXACT
-        self.work = self.entry.work(request.bounds) if has_padding else 0  # that might be saved
+        self.work = self.entry.work(request.bounds)
+        self.how = "a program with ranges" if has_padding else "an exact program"
+        self.contest, self.is_new = Contest(self.work), True
         self._poisons = bool(poison())
         self._backend, self._device = loader.backend, loader.device
         self._has_report = bool(self.contract.checks) or self.contract.is_counted
@@ -178,8 +96,6 @@ class Program:
         run.latest = results = list(map(self._cut, results, shapes))
         if isinstance(report, Buffer):
             run.reports.append((contract, report, results))
-        if downloads:
-            run.fresh.update((id(each), each) for each in results)
         return results
 
     def _cut(self, whole: Any, shape: tuple[int, ...]) -> Any:

@@ -1,0 +1,1 @@
+"""An ONNX graph, its operators, and the two ways to run them. Only `traced` imports jax."""

@@ -1,0 +1,83 @@
+"""A model's constants, and what can be worked out from them alone, once for all of its steps."""
+
+import threading
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from pjrtctx._graph.graph import Node, Stub
+from pjrtctx._graph.interpreted.stored import Stored
+from pjrtctx._types.dtypes import Array
+from pjrtctx._weights.store import Weight
+
+LARGE_SIZE = 2**14  # elements; a smaller constant is simply kept as an array
+
+
+class Constants:
+    """A tensor among them is a `Stored`.
+
+    Attributes:
+        lock: Whoever folds nodes holds it.
+        seed: For the random operators that have none of their own.
+    """
+
+    def __init__(
+        self,
+        stored: Mapping[str, Array | Stub],
+        weights: Callable[[int], Weight] | None = None,
+        in_place: Collection[Weight] = (),
+        seed: int | None = None,
+    ) -> None:
+        """The weights that are `in_place` are too large to be held twice while they are packed."""
+        self._stored, self._weights, self._in_place = stored, weights, in_place
+        self._values: dict[str, Any] = {}
+        self.lock, self.seed = threading.RLock(), seed
+
+    def beside(self, stored: Mapping[str, Array | Stub]) -> "Constants":
+        """Returns the constants of a graph that has names of its own, but the same weights."""
+        return Constants(stored, self._weights, self._in_place)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values or name in self._stored
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            self._values[name] = self.tensor(self._stored[name])
+        return self._values[name]
+
+    def tensor(self, value: Array | Stub) -> Stored:
+        if not isinstance(value, Stub):
+            return Stored.of(value)
+        assert self._weights
+        return Stored.of(weight := self._weights(value.number), weight not in self._in_place)
+
+    def fold(self, node: Node, call: Callable[..., tuple[Any, ...]]) -> None:
+        """Runs a node whose inputs are all constants. A large result can be made again later."""
+        if all(name in self._values for name in node.makes()):
+            return
+        first: Any
+        first, *others = [self[name] if name else None for name in node.inputs] or [None]
+
+        def results(x: Any) -> tuple[Any, ...]:
+            return call(*[x, *map(_values, others)][: len(node.inputs)])
+
+        is_large = isinstance(first, Stored) and first.size >= LARGE_SIZE
+        if is_large and node.kind == "Cast" and node.attributes["to"] == 1 and _is_narrow(first):
+            self._values[node.outputs[0]] = first.astype(np.float32)
+            return
+        is_large = is_large and first.values().dtype == first.dtype
+        for at, (name, y) in enumerate(zip(node.outputs, results(_values(first)), strict=False)):
+            if is_large and isinstance(y, np.ndarray) and y.size >= LARGE_SIZE:
+                self._values[name] = first.changed(lambda x, at=at: results(x)[at], y)
+            else:
+                self._values[name] = Stored.of(y) if isinstance(y, np.ndarray) else y
+        self._values.pop("", None)
+
+
+def _values(x: Any) -> Any:
+    return x.values().astype(x.dtype, copy=False) if isinstance(x, Stored) else x
+
+
+def _is_narrow(x: Stored) -> bool:
+    return x.dtype.name in ("float16", "bfloat16")

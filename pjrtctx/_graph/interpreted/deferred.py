@@ -1,0 +1,214 @@
+"""`Deferred`: a large array that is computed when it is needed, so that one kernel does it all.
+
+Elementwise arithmetic on it only builds an expression. That becomes the epilogue of the kernel that
+made the array, or runs by itself. Anything else computes the array first, and then uses NumPy.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from operator import is_
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from pjrtctx._graph.element_types import FLOAT32
+from pjrtctx._graph.interpreted import epilogues
+from pjrtctx._graph.interpreted.epilogues import MAX_REMEMBERED, Launch
+from pjrtctx._kernels import expressions
+from pjrtctx._kernels.expressions import FORMULAS, Node
+from pjrtctx._kernels.native import INSTRUCTION_SET
+from pjrtctx._types.dtypes import Array, DType
+
+LEAST_SIZE = 2**14  # elements, below which NumPy is done before an expression is built
+MAX_OPERATIONS = 2 * expressions.SLOTS  # with which the slots cannot run out
+
+BOOL, INT32 = np.dtype(bool), np.dtype(np.int32)
+_TINY = float(np.finfo(np.float32).tiny)
+
+
+def _unequal(a: Node, b: Node) -> Node:
+    return Node("XOR", Node("EQUAL", a, b), Node("NUMBER", index=2**32 - 1))
+
+
+_ARITHMETIC: dict[Any, Callable[..., Node]] = {
+    **{each: FORMULAS[each.__name__] for each in (np.add, np.subtract, np.multiply, np.sqrt)},
+    **{each: FORMULAS[each.__name__] for each in (np.maximum, np.minimum, np.tanh)},
+    np.divide: partial(Node, "DIVIDE"),
+    np.negative: FORMULAS["negate"],
+    np.absolute: FORMULAS["abs"],
+    np.exp: FORMULAS["exponential"],
+    np.rint: FORMULAS["round_nearest_even"],
+}
+_COMPARISONS: dict[Any, Callable[..., Node]] = {
+    np.less: FORMULAS["LT"],
+    np.less_equal: FORMULAS["LE"],
+    np.greater: FORMULAS["GT"],
+    np.greater_equal: FORMULAS["GE"],
+    np.equal: FORMULAS["EQ"],
+    np.not_equal: _unequal,
+    np.isnan: lambda x: _unequal(x, x),
+}
+
+
+class Pending(NamedTuple):
+    """A kernel that has yet to run. Its result's axes lie in memory in this `order`."""
+
+    launch: Launch
+    order: tuple[int, ...]
+
+
+class Deferred(NDArrayOperatorsMixin):
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: DType,
+        node: Node,
+        leaves: Sequence[Array],
+        pending: Pending | None = None,
+        operations: int = 0,
+    ) -> None:
+        self.shape, self.dtype, self.ndim, self.size = shape, dtype, len(shape), math.prod(shape)
+        self._node, self._leaves, self._pending, self._operations = (
+            node,
+            leaves,
+            pending,
+            operations,
+        )
+        self._array = leaves[0] if node.operation == "ARRAY" else None
+
+    def computed(self) -> Array:
+        if self._array is None:
+            launch, order = self._pending or (None, None)
+            array = epilogues.evaluate(self.shape, self._node, self._leaves, launch, order)
+            self._array = array.view(INT32) != 0 if self.dtype == BOOL else array.view(self.dtype)
+            self._leaves, self._pending = (), None
+        return self._array
+
+    def astype(self, dtype: Any) -> Any:
+        if dtype == self.dtype:
+            return self
+        if dtype == FLOAT32 and self.dtype == INT32 and self._array is None:
+            return Deferred(self.shape, FLOAT32, _node(_TO_FLOAT, self._node), (), self._pending)
+        return self.computed().astype(dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if isinstance(options.get("out", [None])[0], Deferred):  # as in `x += 1`
+            del options["out"]
+        if method == "__call__" and not options:
+            formula = _ARITHMETIC.get(ufunc) or _COMPARISONS.get(ufunc)
+            dtype: Any = BOOL if ufunc in _COMPARISONS else FLOAT32
+            if formula and (result := combined(formula, inputs, dtype)) is not None:
+                return result
+        return getattr(ufunc, method)(*map(computed, inputs), **options)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.computed(), dtype, copy=copy)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.computed(), name)
+
+    def __getitem__(self, where: Any) -> Any:
+        return self.computed()[where]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+
+def computed(x: Any) -> Any:
+    return x.computed() if type(x) is Deferred else x
+
+
+def deferring(x: Any) -> Any:
+    """Returns a large array of float32 as a Deferred, and anything else as it is."""
+    if type(x) is np.ndarray and x.size >= LEAST_SIZE and x.dtype == FLOAT32 and INSTRUCTION_SET:
+        return Deferred(x.shape, FLOAT32, _leaf("ARRAY", 0), [x])
+    return x
+
+
+def from_kernel(
+    launch: Launch, shape: Sequence[int], order: Sequence[int] = (), dtype: DType = FLOAT32
+) -> Any:
+    """Returns a kernel's result. `order` has its axes as they lie in memory, if not in order."""
+    if order or math.prod(shape) >= LEAST_SIZE:
+        pending = Pending(launch, tuple(order or range(len(shape))))
+        result = Deferred(tuple(shape), dtype, _START, (), pending)
+        return result if result.size >= LEAST_SIZE else result.computed()
+    launch(out := np.empty(shape, dtype), epilogues.NO_STEPS, ())
+    return out
+
+
+def applied(name: str, x: Any) -> Any:
+    """Applies one of the kernels' functions to float32, however few elements there are."""
+    if isinstance(x, Deferred):
+        return combined(FORMULAS[name], [x])
+    result = _node(FORMULAS[name], _leaf("ARRAY", 0))
+    return epilogues.evaluate(x.shape, result, [np.asarray(x)], None, None) if x.size else x
+
+
+def chosen(condition: Any, a: Any, b: Any) -> Any:
+    if Deferred in (type(condition), type(a), type(b)) and FLOAT32 in map(_dtype, (a, b)):
+        result = combined(FORMULAS["select"], [condition, a, b], has_mask=True)
+        if result is not None:
+            return result
+    return np.where(condition, a, b)
+
+
+def combined(
+    formula: Callable[..., Node],
+    operands: Sequence[Any],
+    dtype: DType = FLOAT32,
+    has_mask: bool = False,
+) -> Deferred | None:
+    """Returns None if an operand is not of float32, or is a number that kernels take for zero."""
+    shapes = {each.shape for each in operands if getattr(each, "shape", ())}
+    shape = shapes.pop() if len(shapes) == 1 else _broadcast(*shapes)
+    nodes: dict[int, Node] = {}
+    leaves, pending, operations = list[Array](), None, 1
+    for at, x in enumerate(operands):
+        if type(x) not in (int, float) and _dtype(x) != (BOOL if has_mask and not at else FLOAT32):
+            return None
+        if (
+            type(x) is Deferred
+            and x._array is None
+            and x.shape == shape
+            and operations + x._operations <= MAX_OPERATIONS
+            and (pending is None or x._pending is None or x._pending is pending)
+            and all(map(is_, leaves, x._leaves))
+        ):
+            nodes[at], leaves = x._node, [*leaves, *x._leaves[len(leaves) :]]
+            pending, operations = pending or x._pending, operations + x._operations
+    for at, x in ((at, x) for at, x in enumerate(operands) if at not in nodes):
+        if (array := np.asarray(x)).dtype == BOOL:
+            array = np.negative(array, dtype=INT32)  # a mask has all of its bits set, or none
+        elif array.size == 1:
+            if 0 < abs(number := float(array.item())) < _TINY:
+                return None
+            nodes[at] = _leaf("NUMBER", expressions.bits(number))
+            continue
+        place = next((n for n, each in enumerate(leaves) if each is array), len(leaves))
+        nodes[at], leaves[place : place + 1] = _leaf("ARRAY", place), [array]
+    node = _node(formula, *map(nodes.__getitem__, range(len(operands))))
+    return Deferred(shape, dtype, node, leaves, pending, operations)
+
+
+# Equal expressions are one object, so that what has been worked out for one serves the next.
+@lru_cache(MAX_REMEMBERED)
+def _node(formula: Callable[..., Node], *operands: Node) -> Node:
+    return formula(*operands)
+
+
+@lru_cache(MAX_REMEMBERED)
+def _leaf(kind: str, index: int = 0) -> Node:
+    return Node(kind, index=index)
+
+
+_broadcast = lru_cache(MAX_REMEMBERED)(np.broadcast_shapes)
+_START, _TO_FLOAT = Node("START"), partial(Node, "TO_FLOAT")
+
+
+def _dtype(x: Any) -> Any:
+    return getattr(x, "dtype", object)

@@ -1,0 +1,161 @@
+"""Packs the right side of the matmul kernel in NumPy, and unpacks it if the weight is needed again.
+
+The bytes are those that a compiled program asks for, so the store keeps one copy for both.
+"""
+
+from collections.abc import Hashable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pjrtctx._graph.interpreted.stored import Change, Stored
+from pjrtctx._kernels import layouts
+from pjrtctx._kernels.native import PANEL_WIDTH
+from pjrtctx._types.dtypes import Array
+
+_FLOATS = {"e": "FLOAT16", "f": "FLOAT32"}
+
+
+class Form(NamedTuple):
+    """The kernel's parameters that describe a right side."""
+
+    layout: str
+    weight_type: str
+    b_item_bytes: int = 0
+    group_size: int = 0
+    zero_stride: int = 0
+
+
+Right = tuple[Form, tuple[Array, ...]]  # and its operands
+
+
+def _padded(x: Array, axis: int, multiple: int) -> Array:
+    if not (extra := -x.shape[axis] % multiple):
+        return x
+    return np.pad(x, [(0, extra * (at == axis)) for at in range(x.ndim)])
+
+
+_MOVES: Any = SimpleNamespace(
+    shape=np.shape, reshape=np.reshape, transpose=np.transpose, pad_to_multiple=_padded
+)
+
+
+def dense(x: Array) -> Array:
+    """Returns `x` in row-major order."""
+    if x.flags.c_contiguous or x.shape[-1] > 4:
+        return np.asarray(x, order="C")
+    out = np.empty(x.shape, x.dtype)
+    for at in range(x.shape[-1]):  # NumPy's own loop would go along that short axis
+        out[..., at] = x[..., at]
+    return out
+
+
+def panels(matrices: Array) -> Array:
+    return dense(layouts.panels(_MOVES, matrices))
+
+
+def _from_panels(packed: Array, n: int) -> Array:
+    items, _, k, _ = packed.shape
+    return packed.transpose(0, 2, 1, 3).reshape(items, k, -1)[..., :n]
+
+
+def _once(b: Any, key: Hashable, pack: Change, unpack: Change | None = None) -> Array:
+    return b.packed(key, pack, unpack) if isinstance(b, Stored) else pack(np.asarray(b))
+
+
+def _type(b: Array) -> str:
+    return _FLOATS.get(b.dtype.char, "BFLOAT16")
+
+
+def floats(b: Any, items: int, m: int) -> Right:
+    """`b` has the axes [..., n], or [items, ..., n] if there are several. `m` rows multiply it."""
+    n = b.shape[-1]
+    k = b.size // (items * n)
+    if isinstance(b, Stored) and b.is_worth_packing and layouts.pads_little(items * k, n):
+        packed = b.packed(
+            ("panels", items), lambda x: panels(x.reshape(items, k, n)), partial(_from_panels, n=n)
+        )
+        return Form("PANELS", _type(packed), packed.nbytes // items), (packed,)
+    is_stored = isinstance(b, Stored)
+    matrices = (b.kept() if is_stored else np.asarray(b)).reshape(items, k, n)
+    # The kernel is slow to transpose, but less so than a copy that it reads only once.
+    if (is_stored or m <= 24) and _is_dense(matrices.mT) and not _is_dense(matrices):
+        return Form("BY_COLUMN", _type(matrices), matrices.strides[0]), (matrices,)
+    matrices = matrices if _is_dense(matrices) else dense(matrices)
+    return Form("BY_ROW", _type(matrices), matrices.strides[0]), (matrices,)
+
+
+def _is_dense(matrices: Array) -> bool:
+    return bool(matrices[0].flags.c_contiguous and matrices.strides[0] >= 0)
+
+
+def integers(b: Any, zero: Array | None, run: int, count: int) -> Right:
+    """Packs bytes in pairs or in quads, for exact products. `b` has the axes [..., n]."""
+    n, is_unsigned = b.shape[-1], b.dtype == np.uint8
+    k, flip = b.size // n, np.uint8(128 * is_unsigned)
+
+    def pack(x: Array) -> Array:
+        view = layouts.words(_MOVES, (x.view(np.uint8) ^ flip).reshape(1, k, n), run, count)
+        return dense(view).view(np.int8)
+
+    def unpack(words: Array) -> Any:
+        runs = words[0].transpose(1, 3, 0, 2).reshape(k // run, -1, words.shape[1] * PANEL_WIDTH)
+        return (runs[:, :run, :n].view(np.uint8) ^ flip).view(dtype)
+
+    def columns(x: Array) -> Array:
+        zeros = np.full((1, 1, n), -int(flip), np.int32) + (0 if zero is None else zero.ravel())
+        if count == 2:
+            return np.stack([panels(zeros.astype(np.int16))[..., None].repeat(2, -1)] * 2)
+        sums = x.reshape(k, n).sum(0, np.int32) - k * (zeros + int(flip))
+        return np.stack([panels(sums), panels(zeros)])
+
+    dtype, key = b.dtype, (count, None if zero is None else zero.tobytes())
+    constants, words = _once(b, key, columns), _once(b, (run, count), pack, unpack)
+    is_centred = count == 4 and zero is None and not is_unsigned
+    kind, stride = "QUADS" if count == 4 else "PAIRS", 0 if is_centred else PANEL_WIDTH
+    return Form("PANELS", kind, words.nbytes, words.shape[2], stride), (words, *constants)
+
+
+def blocks(b: Stored, scales: Stored, zeros: Stored | None, bits: int) -> Right:
+    """`b` has the axes [n, bytes], and `scales` has [n, blocks], as has `zeros`."""
+    n, count = scales.shape
+
+    def by_column(x: Array) -> Array:
+        return panels(x.T[None].astype(np.float32, copy=False))
+
+    def from_columns(packed: Array) -> Any:
+        return _from_panels(packed, n)[0].T
+
+    if bits == 4:
+        packed = b.packed(bits, _to_nibbles, lambda x: _from_nibbles(x)[:n])
+    else:
+        packed = b.packed(bits, lambda x: panels(x.T[None]), from_columns)
+    if zeros is not None:
+        offsets = zeros.packed(bits, by_column)
+    else:
+        offsets = np.full(PANEL_WIDTH, 2 ** (bits - 1), np.float32)
+    size, stride = b.shape[1] * 8 // bits // count, 0 if zeros is None else PANEL_WIDTH
+    form = Form("PANELS", f"UINT{bits}", packed.nbytes, size, stride)
+    return form, (packed, scales.packed(bits, by_column, from_columns), offsets)
+
+
+def _swapped(a: Array, b: Array) -> tuple[Array, Array]:
+    """Returns the low halves of two bytes as one byte, and the high halves as another."""
+    return (a & 15) | (b << 4), (a >> 4) | (b & 240)
+
+
+def _to_nibbles(columns: Array) -> Array:
+    """A byte of the file has two rows of a column, and one of a panel has two columns of a row."""
+    half, length = PANEL_WIDTH // 2, columns.shape[1]
+    split = _padded(columns, 0, PANEL_WIDTH).reshape(-1, 2, half, length)
+    out = np.empty((len(split), length, 2, half), columns.dtype)
+    for at, rows in enumerate(_swapped(split[:, 0], split[:, 1])):
+        out[:, :, at] = rows.mT
+    return out
+
+
+def _from_nibbles(packed: Array) -> Array:
+    halves = [each.mT for each in _swapped(packed[:, :, 0], packed[:, :, 1])]
+    return np.stack(halves, 1).reshape(-1, packed.shape[1])

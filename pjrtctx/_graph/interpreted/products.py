@@ -1,0 +1,152 @@
+"""Matrix products. NumPy's BLAS is never used, because its threads spin."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from string import ascii_letters
+from typing import Any
+
+import numpy as np
+
+from pjrtctx._graph.element_types import FLOAT32
+from pjrtctx._graph.interpreted import packing
+from pjrtctx._graph.interpreted.deferred import INT32, from_kernel
+from pjrtctx._graph.interpreted.epilogues import MAX_REMEMBERED, encoded, launcher
+from pjrtctx._graph.interpreted.packing import Form, dense
+from pjrtctx._graph.interpreted.stored import Stored
+from pjrtctx._kernels import parameters
+from pjrtctx._kernels.native import HAS_QUADS, INSTRUCTION_SET, struct
+from pjrtctx._types.dtypes import Array
+
+EXACT_TERMS = 256  # products of bytes whose sum float32 holds exactly
+
+
+@dataclass(frozen=True)
+class Centred:
+    """Whole numbers less their zero points, in int32. The kernels subtract those themselves."""
+
+    stored: Any
+    zero: Array | None
+    dtype = INT32
+
+    shape = property(lambda self: self.stored.shape)
+    ndim = property(lambda self: self.stored.ndim)
+    is_of_bytes = property(lambda self: self.stored.dtype.itemsize == 1)
+
+    def astype(self, dtype: Any) -> Array:
+        wide = np.asarray(self.stored).astype(dtype)
+        return wide if self.zero is None else wide - self.zero.astype(dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.astype(dtype or INT32)
+
+
+def matmul(a: Any, b: Any, preferred_element_type: Any = None) -> Any:
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError(f"it cannot multiply {list(a.shape)} by {list(b.shape)}")
+    if a.ndim == 1 or b.ndim == 1:
+        left = np.asarray(a)[None] if a.ndim == 1 else a
+        y = np.asarray(matmul(left, np.asarray(b)[:, None] if b.ndim == 1 else b))
+        return y.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
+    if INSTRUCTION_SET and 0 not in a.shape and 0 not in b.shape:
+        if a.dtype == b.dtype == FLOAT32:
+            return _of_floats(np.asarray(a), b)
+        if isinstance(a, Centred) and isinstance(b, Centred) and a.is_of_bytes and b.is_of_bytes:
+            return _of_bytes(a, b)
+    return np.einsum("...ij,...jk->...ik", np.asarray(a), np.asarray(b))
+
+
+def _of_floats(a: Array, b: Any) -> Any:
+    if b.ndim == 2:
+        return _times(dense(a), a.shape[-1], b.shape[1], packing.floats(b, 1, a.size // len(b)))
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    batch = a.shape[:-2]
+    if batch != b.shape[:-2]:
+        batch = np.broadcast_shapes(batch, b.shape[:-2])
+        a, b = np.broadcast_to(a, (*batch, m, k)), np.broadcast_to(b, (*batch, k, n))
+    form, operands = packing.floats(np.asarray(b), items := math.prod(batch), m)
+    launch = launcher("matmul", _fields(items, m, n, k, form), dense(a), *operands)
+    return from_kernel(launch, (*batch, m, n))
+
+
+def _times(a: Array, words: int, n: int, right: packing.Right, dtype: Any = FLOAT32) -> Any:
+    fields = _fields(1, a.size // a.shape[-1], n, words, right[0])
+    return from_kernel(launcher("matmul", fields, a, *right[1]), (*a.shape[:-1], n), (), dtype)
+
+
+@lru_cache(MAX_REMEMBERED)
+def _fields(items: int, m: int, n: int, k: int, form: Form) -> bytes:
+    return encoded(struct("matmul", **parameters.product(items, m, n, k), **form._asdict()))
+
+
+def in_words(x: Array) -> Array:
+    """Pads the last axis of narrow numbers with zeros, to a whole number of four bytes."""
+    extra = -x.shape[-1] % (4 // x.itemsize)
+    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else dense(x)
+
+
+def _of_bytes(a: Centred, b: Centred) -> Any:
+    (k, n), zero = b.shape[-2:], np.zeros((), INT32) if a.zero is None else a.zero
+    if b.ndim > 2 or getattr(b.zero, "shape", ()) not in ((), (n,)):
+        left, right = a.astype(FLOAT32), b.astype(FLOAT32)
+        parts = (slice(at, at + EXACT_TERMS) for at in range(0, k, EXACT_TERMS))
+        sums = (np.asarray(matmul(left[..., each], right[..., each, :]), INT32) for each in parts)
+        return reduce(np.add, sums)
+    if not HAS_QUADS or zero.size > 1:
+        pairs = in_words(a.astype(np.int16))
+        return _times(pairs, -(-k // 2), n, packing.integers(b.stored, b.zero, k, 2), INT32)
+    quads, (form, operands) = np.asarray(a.stored), packing.integers(b.stored, b.zero, k, 4)
+    if quads.dtype == np.int8:
+        quads, zero = quads.view(np.uint8) ^ 128, zero + 128
+    return _times(in_words(quads), -(-k // 4), n, (form, (*operands, np.asarray(zero))), INT32)
+
+
+def block_matmul(a: Any, b: Any, scales: Any, zeros: Any, bits: int) -> Any:
+    """Multiplies by weights that are quantised in blocks. Returns None if the kernel cannot."""
+    are_stored = all(x is None or isinstance(x, Stored) for x in (b, scales, zeros))
+    if not (INSTRUCTION_SET and are_stored and bits in (4, 8) and a.dtype == FLOAT32 and a.size):
+        return None
+    return _times(dense(np.asarray(a)), a.shape[-1], len(b), packing.blocks(b, scales, zeros, bits))
+
+
+def einsum(equation: str, *operands: Any) -> Any:
+    """Takes the operands two at a time, as batches of matrices."""
+    arrays = list(map(np.asarray, operands))
+    terms, result = letters(equation, [each.ndim for each in arrays])
+    if any(each.dtype != FLOAT32 or not each.size for each in arrays):
+        return np.einsum(f"{','.join(terms)}->{result}", *arrays)
+    x, own = arrays[0], terms[0]
+    for at in range(1, len(arrays)):
+        x, own = _contracted(x, own, arrays[at], terms[at], "".join(terms[at + 1 :]) + result)
+    return np.einsum(f"{own}->{result}", x)
+
+
+def _contracted(a: Array, left: str, b: Array, right: str, later: str) -> tuple[Array, str]:
+    shared = [each for each in dict.fromkeys(left) if each in right]
+    batch, inner = ("".join(n for n in shared if (n in later) == stays) for stays in (True, False))
+    rows, columns = (
+        "".join(n for n in dict.fromkeys(own) if n in later and n not in shared)
+        for own in (left, right)
+    )
+    a = np.einsum(f"{left}->{batch}{rows}{inner}", a)
+    b = np.einsum(f"{right}->{batch}{inner}{columns}", b)
+    first, middle = len(batch), len(batch) + len(inner)
+    depth = np.broadcast_shapes(a.shape[first + len(rows) :], b.shape[first:middle])
+    heights, widths = a.shape[first : first + len(rows)], b.shape[middle:]
+    a = np.broadcast_to(a, (*a.shape[:first], *heights, *depth))
+    b = np.broadcast_to(b, (*b.shape[:first], *depth, *widths))
+    k = math.prod(depth)
+    y = np.asarray(matmul(a.reshape(*a.shape[:first], -1, k), b.reshape(*b.shape[:first], k, -1)))
+    return y.reshape((*y.shape[:first], *heights, *widths)), batch + rows + columns
+
+
+def letters(equation: str, ranks: list[int]) -> tuple[list[str], str]:
+    """Returns a letter for each axis of each operand, and of the result."""
+    given, arrow, result = equation.partition("->")
+    if not arrow:
+        result = "..." + "".join(sorted(n for n in ascii_letters if given.count(n) == 1))
+    terms = given.split(",")
+    hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    spare = "".join(letter for letter in ascii_letters if letter not in equation)[: max(hidden)]
+    terms = [t.replace("...", spare[len(spare) - n :]) for t, n in zip(terms, hidden, strict=True)]
+    return terms, result.replace("...", spare)

@@ -1,0 +1,1 @@
+"""Cuts a graph into steps, and says what the programs of a step are asked to serve."""

@@ -1,0 +1,118 @@
+"""Gets a stage a better program in the background, once its lack has cost about what that does."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import accumulate
+
+from pjrtctx._drivers._native import hang_thread_at_exit
+from pjrtctx._graph.planning.request import Request
+from pjrtctx._model.graph.library import Library, Visit
+from pjrtctx._targets.system import logger
+from pjrtctx._types.errors import CompileError, Error
+
+# A first guess at what a compile takes, until the cache remembers what it did take.
+START_SECONDS, NODE_SECONDS = 0.7, 0.001
+LOADING = 0.1  # of the time that a compile takes, for a program that is in the cache
+STAKE = 0.25  # of a compile's time that it must have saved, since it runs beside the calls
+DECODER = 0.1  # of that stake for a stage with a cache, which is sure to be called again
+GROWTH = 1.5  # of that stake with each further program, so that a stage's compiles come to an end
+RANGED = 0.8  # of what an exact program saves
+LOOKS = 0.02, 1  # the least and the most seconds of calls between two looks
+ANCHORS = 4  # calls around which candidates are made
+
+_compiling = threading.Lock()  # one compile at a time leaves the cores to the calls
+
+
+class Improver:
+    def __init__(
+        self,
+        library: Library,
+        visits: Callable[[], list[Visit]],
+        cut: Callable[[CompileError | None], bool],
+    ) -> None:
+        """`cut` replaces the stage by a finer plan, if an error or the cache asks for one."""
+        self._library, self._visits, self._cut = library, visits, cut
+        self._looking, self._failed = threading.Lock(), set[Request]()
+        self._stake, self._interval = STAKE * (DECODER if library.step.appends else 1), LOOKS[0]
+        self.until_look = math.ulp(0)  # so the second call is the first to look
+        self.forgotten = 0.0  # the seconds that calls which are no longer remembered had lost
+
+    def look(self) -> None:
+        if self._looking.acquire(blocking=False):
+            self.until_look, self._interval = self._interval, min(GROWTH * self._interval, LOOKS[1])
+            with suppress(RuntimeError):  # no thread starts while Python exits
+                threading.Thread(target=self._improve, name="pjrtctx-improve", daemon=True).start()
+
+    def _improve(self) -> None:
+        hang_thread_at_exit()
+        try:
+            while not self._cut(None) and (best := self._best(self._visits())):
+                self._get(*best)
+                for each in filter(lambda visit: best[0].covers(visit.call.sizes), self._visits()):
+                    each.outside = each.compiled = 0
+                self._interval, self.until_look, self.forgotten = LOOKS[0], LOOKS[0], 0
+        except Error as error:  # such as a platform that has been closed
+            logger.debug("%s gets no better program: %s", self._library.step.name, error)
+        finally:
+            self._looking.release()
+
+    def _get(self, request: Request, saved: float) -> None:
+        library, why = self._library, f"it would have saved {saved:.2f} s"
+        self._failed.add(request)  # until it turns out otherwise
+        try:
+            if library.cost_of(request):
+                library.load(request, why)
+            else:
+                with _compiling:
+                    self._stake *= GROWTH
+                    library.load(request, why)
+            self._failed -= {request} if library.programs.find(request) else set()
+        except CompileError as error:
+            if not self._cut(error):
+                logger.info("%s stays with the interpreter: %s", library.step.name, error)
+
+    def _best(self, visits: Sequence[Visit]) -> tuple[Request, float] | None:
+        library, best = self._library, None
+        visits = [each for each in visits if each.outside or each.compiled]
+        spread = 1 + self.forgotten / (sum(each.outside for each in visits) or 1)
+        guess = START_SECONDS + NODE_SECONDS * len(library.step.graph.nodes)
+        compiling = self._stake * max(
+            (each.seconds for each in library.catalogue.entries), default=guess
+        )
+        is_due = spread * sum(each.outside + each.compiled for each in visits) >= compiling
+        for anchor in _anchors(visits):
+            alike = [each for each in visits if each.call.operands == anchor.call.operands]
+            calls = [each.call for each in alike] if is_due and not library.is_supplied else []
+            for request in library.candidates(anchor.call, calls):
+                if request in self._failed or library.programs.find(request):
+                    continue
+                served = (each for each in alike if library.would_serve(request, each.call))
+                saved = sum(_saving(each, request) for each in served)
+                saved *= spread if request.is_ranged else 1
+                known = library.cost_of(request)
+                cost = compiling if not known else LOADING * known if anchor.request else 0
+                if saved > cost and (best is None or saved - cost > best[0]):
+                    best = saved - cost, request, saved
+        return best and best[1:]
+
+
+def _anchors(visits: Sequence[Visit]) -> list[Visit]:
+    """Returns the largest call and the latest, and a few for equal shares of the time."""
+    totals = list(accumulate(each.outside + each.compiled for each in visits))
+    marks = [totals[-1] * (n + 0.5) / ANCHORS for n in range(ANCHORS)] if totals else []
+    chosen = [next(v for v, total in zip(visits, totals, strict=True) if total >= n) for n in marks]
+    largest = sorted(visits, key=lambda each: sum(each.call.sizes))[-1:]
+    return list(dict.fromkeys([*largest, *visits[-1:], *chosen]))
+
+
+def _saving(visit: Visit, request: Request) -> float:
+    """A program saves the interpreter's time outside our kernels, and some of a looser one's."""
+    share = RANGED if request.is_ranged else 1
+    if not visit.request or not (entry := visit.entry):
+        return visit.outside * share
+    left = entry.work(request.bounds) / max(entry.work(entry.request.bounds), 1)
+    if not entry.request.is_ranged or (request.is_ranged and left >= 1):
+        return 0
+    return visit.outside * share + visit.compiled * max(1 - left * RANGED / share, 0) / 2

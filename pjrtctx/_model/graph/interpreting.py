@@ -1,0 +1,58 @@
+"""A step that the interpreter runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pjrtctx._drivers._native import swap_allocator
+from pjrtctx._drivers.buffer import Buffer
+from pjrtctx._graph.interpreted.interpreter import Interpreter
+from pjrtctx._graph.planning.steps import Step
+from pjrtctx._kernels import _native
+from pjrtctx._kernels.native import INSTRUCTION_SET
+from pjrtctx._model.graph.run import Run
+from pjrtctx._model.graph.setting import Setting
+from pjrtctx._model.loader import Loaded
+
+
+class Interpreted:
+    """Attributes:
+    how: The way in which the last call was run.
+    """
+
+    def __init__(self, setting: Setting, step: Step, donated: Sequence[int]) -> None:
+        self._setting, self.step, self._donated = setting, step, donated
+        self._interpreter, self._is_packed = Interpreter(step.graph, setting.constants), False
+        self.how = "interpreted"
+
+    def __call__(self, inputs: list[Any], run: Run, is_last: bool) -> Sequence[Any]:
+        """With `is_last`, nothing else follows in this run."""
+        return self.interpret(inputs, run)[0]
+
+    def prepare(self, inputs: Sequence[Any], keep: bool) -> tuple[list[Loaded], Sequence[Any]]:
+        """Compiles for `Abstract` inputs, and returns as many outputs as their shapes tell."""
+        is_keys = all(node.kind == "RandomKey" for node in self.step.graph.nodes)
+        return [], [np.zeros(2, np.uint32)] * len(self.step.outputs) * is_keys
+
+    def stages(self) -> list[Any]:
+        return []
+
+    def interpret(self, inputs: Sequence[Any], run: Run) -> tuple[list[Any], float]:
+        """Returns the results, and the seconds that went to our kernels."""
+        given, self.how = list(map(run.read, inputs)), "interpreted"
+        allocator = swap_allocator(None)
+        if INSTRUCTION_SET:
+            _native.begin_run(run.threads)
+        try:
+            with np.errstate(all="ignore"):
+                results = self._interpreter(*given)
+        finally:
+            swap_allocator(allocator)
+            in_kernels = _native.end_run() if INSTRUCTION_SET else 0
+        for at in self._donated:  # as a program would, so that a caller meets one behaviour
+            if isinstance(inputs[at], Buffer):
+                inputs[at].delete()
+        run.has_packed |= not self._is_packed
+        self._is_packed = True
+        return results, in_kernels

@@ -1,0 +1,326 @@
+"""The programs of a stage: finds the one for a call, and compiles what it is asked for."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import islice
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pjrtctx._formats.onnx.source import StageSource
+from pjrtctx._graph.planning.request import AT_NODE, EXACT, Choices, Operand, Request
+from pjrtctx._graph.planning.steps import Step
+from pjrtctx._model.graph import bounds
+from pjrtctx._model.graph.bounds import Axis
+from pjrtctx._model.graph.catalogue import Catalogue, Entry
+from pjrtctx._model.graph.program import Program, poison
+from pjrtctx._model.graph.run import Run
+from pjrtctx._model.graph.setting import Policy, Setting
+from pjrtctx._model.loader import Job, Programs
+from pjrtctx._model.recompiles import PATIENCE, warn
+from pjrtctx._process import records
+from pjrtctx._runtime.cache import digest
+from pjrtctx._runtime.executable import Launch, needed_bytes, summary
+from pjrtctx._targets.system import logger
+from pjrtctx._types.dtypes import DType
+from pjrtctx._types.errors import CompileError
+
+MAX_SIZES = 64  # elements of an input whose values can count as sizes
+FEW_SHAPES = 3  # a new process starts with an exact program while the cache has fewer
+# A program is tried if its bounds need at most some times a call's work, and at most some elements.
+NEAR = (math.inf, 2**25), (64, 2**29), (4, math.inf)
+
+
+class Abstract(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+@dataclass(eq=False)
+class Visit:
+    """What is known of the calls that have one set of sizes. The times are in seconds."""
+
+    call: Request
+    edition: int = -1  # of the library, when the next four were found
+    request: Request | None = None  # of its program, and not the program, which may be evicted
+    entry: Entry | None = None
+    terms: Sequence[Any] = ()
+    work: float = 1
+    interpreted: float = 0  # the last such call
+    outside: float = 0  # of our kernels, in all such calls since it last got a program
+    compiled: float = 0
+    instead: Any = None  # what runs it, if it cannot be compiled
+
+
+class Library:
+    """A stage's keys are the inputs whose values decide shapes, and so help to choose a program."""
+
+    def __init__(self, setting: Setting, step: Step, donated: Sequence[int]) -> None:
+        self._setting, self._loader, self.step = setting, setting.loader, step
+        self._arrays = [at for at in range(len(step.inputs)) if at not in step.keys]
+        self._donated = [self._arrays.index(at) for at in donated if at in self._arrays]
+        self.programs = Programs[Request, Program]()
+        self.is_supplied = bool(self._loader.trusted)  # by a bundle, so that nothing need compile
+        self._refused: set[Any] = set()  # the ranges that are too large
+        self._edition = self._stalls = 0
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        part = records.encode([self._setting.source.digest, self.step.part()])
+        name = digest(part.encode()).hex()
+        return Catalogue(self._loader, name, self._loader.compiler.key(name))
+
+    def call(self, inputs: Sequence[Any]) -> Request:
+        operands, sizes = [], list[int]()
+        for at, x in enumerate(inputs):
+            if at not in self.step.keys:
+                operands.append(_array(x.dtype, len(x.shape)))
+                sizes += x.shape
+            elif _holds_sizes(x):
+                operands.append(Operand("sizes", x.dtype, x.shape, (x < 0).tobytes().hex()))
+                sizes += (abs(int(each)) for each in x.flat)
+            else:
+                operands.append(Operand("literal", x.dtype, x.shape, x.tobytes().hex()))
+        return bounds.exact(tuple(operands), tuple(sizes))
+
+    def program_for(self, visit: Visit) -> Program | None:
+        """Returns the tightest of the programs that are ready. It never waits."""
+        if visit.edition != (edition := self._edition):
+            call, visit.request = visit.call, None
+            ready = [each for each in self.programs.all() if each.request.operands == call.operands]
+            for each in sorted(ready, key=attrgetter("work", "request.is_ranged")):
+                if (terms := self._terms(each.entry, call)) is not None:
+                    visit.entry, visit.terms = each.entry, terms
+                    visit.request, visit.work = each.request, each.entry.work(call.sizes)
+                    break
+            visit.edition = edition
+        return visit.request and self.programs.find(visit.request)
+
+    def run(
+        self, program: Program, visit: Visit, inputs: Sequence[Any], run: Run, is_last: bool
+    ) -> list[Any]:
+        terms = visit.terms
+        if visit.request is not program.request:  # another thread has just found a better one
+            terms = program.contract.evaluate(visit.call.sizes) or ()
+        return program([inputs[at] for at in self._arrays], terms, self._donated, run, is_last)
+
+    def shortcuts(
+        self, program: Program, inputs: Sequence[Any]
+    ) -> tuple[Launch[Any], Launch[Any]] | None:
+        if (launchers := program.shortcuts) and self.step.keys:
+            keys = [inputs[at] for at in self.step.keys]
+            return self._given(keys, launchers[0]), self._given(keys, launchers[1])
+        return launchers
+
+    def wait_for(self, visit: Visit) -> Program:
+        call, why = visit.call, "a call is waiting for it"
+        self._note_stall(self.load(self.wanted(call), why))
+        while not (program := self.program_for(visit)):  # such as sizes that need over 32 bits
+            self.load(call, why)
+        return program
+
+    def prepare(self, inputs: Sequence[Any], keep: bool) -> tuple[Program, list[Any]]:
+        """Compiles for these very shapes, or for the stated bounds. Returns the outputs' too."""
+        call = self.call(inputs)
+        axes = [Axis(axis.name) for axis in self._axes(call)]
+        request = bounds.chosen(call, axes, (), self._setting.stated)
+        program = self.load(request, "it was asked for in advance", keep)
+        terms = program.contract.evaluate(call.sizes) or ()
+        outputs = zip(program.contract.outputs, program.loaded.info.signature.outputs, strict=False)
+        return program, [
+            None if min(shape, default=0) < 0 else Abstract(tuple(terms[n] for n in shape), s.dtype)
+            for shape, s in outputs
+        ]
+
+    def wanted(self, call: Request, others: Sequence[Request] = ()) -> Request:
+        """Returns the program to wait for. It should also serve the `others` that it can."""
+        if entry := self._tightest(call):
+            return entry.request
+        earlier = [each.request for each in self._known(call)]
+        is_first = all(each.request.operands != call.operands for each in self.programs.all())
+        # Many models see only one shape, and a few runs with other ones do not disprove that.
+        if is_first and len(earlier) < FEW_SHAPES and not any(e.is_ranged for e in earlier):
+            earlier = []
+        return self._chosen(call, earlier + [x for x in others if x.operands == call.operands])
+
+    def candidates(self, call: Request, others: Sequence[Request]) -> list[Request]:
+        """Returns the cache's best for a call and, if there are `others` to go by, new programs."""
+        found = [each.request for each in [self._tightest(call)] if each]
+        if others:
+            earlier = [*(each.request for each in self._known(call)), *others]
+            found += [self._chosen(call, earlier, is_tight) for is_tight in (False, True)]
+            found += [] if self._setting.stated or self.step.appends else [call]
+        return list(dict.fromkeys(found))
+
+    def would_serve(self, request: Request, call: Request) -> bool:
+        """Judges a program that need not exist by those that do."""
+        if not request.covers(call.sizes):
+            return False
+        alike = (each for each in self._known(call) if each.request.groups == request.groups)
+        return all(self._is_near(request, call, each) for each in islice(alike, 1))
+
+    def cost_of(self, request: Request) -> float:
+        """Returns the seconds that a program took to compile, or 0 if it never has been."""
+        return max((x.seconds for x in self.catalogue.entries if x.request == request), default=0)
+
+    def load(self, request: Request, why: str, keep: bool = False) -> Program:
+        try:
+            if (request.groups, request.bounds) not in self._refused:
+                program = self.programs.get(request, lambda: self._compiled(request, why), keep)
+                self._edition += 1
+                return program
+        except CompileError as error:
+            if not request.is_ranged or (error.code or "").startswith(AT_NODE):
+                raise
+            logger.info("%s gets exact sizes: %s", self.step.name, error)
+            if error.code == "RESOURCE_EXHAUSTED":
+                self._refused.add((request.groups, request.bounds))
+        return self.load(bounds.exact(request.operands, request.sizes), why, keep)
+
+    def _terms(self, entry: Entry, call: Request) -> list[Any] | None:
+        terms = entry.terms(call.sizes)
+        return terms if terms is not None and self._is_near(entry.request, call, entry) else None
+
+    def _is_near(self, request: Request, call: Request, measure: Entry) -> bool:
+        if self._setting.policy is not Policy.QUICKEST or not request.is_ranged:
+            return True
+        padded, real = measure.work(request.bounds), measure.work(call.sizes)
+        return any(padded <= min(times * real, most) for times, most in NEAR)
+
+    def _known(self, call: Request) -> list[Entry]:
+        return [each for each in self.catalogue.entries if each.request.operands == call.operands]
+
+    def _tightest(self, call: Request) -> Entry | None:
+        known = (
+            x for x in self._known(call) if not (self._setting.is_exact and x.request.is_ranged)
+        )
+        fitting = [each for each in known if self._terms(each, call) is not None]
+        return min(
+            fitting, key=lambda x: (x.work(x.request.bounds), x.request.is_ranged), default=None
+        )
+
+    def _chosen(self, call: Request, earlier: Sequence[Request], is_tight: bool = False) -> Request:
+        if self._setting.is_exact:
+            return call
+        return bounds.chosen(call, self._axes(call), earlier, self._setting.stated, is_tight)
+
+    def _axes(self, call: Request) -> list[Axis]:
+        axes, caches = [], {(each.input, each.axis) for each in self.step.appends}
+        for at, (operand, declared) in enumerate(
+            zip(call.operands, (each.shape for each in self.step.graph.inputs), strict=True)
+        ):
+            rank = len(operand.shape)
+            if operand.role != "array":
+                axes += [Axis()] * operand.size_count
+                continue
+            for axis, size in enumerate(declared if len(declared) == rank else ["?"] * rank):
+                name = size if isinstance(size, str) else None
+                is_tokens = bool(name) and (rank, axis) == (2, 1) and operand.dtype.kind in "iub"
+                axes.append(Axis(name, (at, axis) in caches, False, is_tokens))
+        pinned = {
+            at
+            for each in self._known(call)
+            for at, group in enumerate(each.contract.groups)
+            if group == EXACT != each.request.groups[at] and self._setting.policy is Policy.QUICKEST
+        }
+        return [axis._replace(is_pinned=at in pinned) for at, axis in enumerate(axes)]
+
+    def _given(self, keys: Sequence[Any], launch: Launch[Any]) -> Launch[Any]:
+        """Returns a launcher that declines unless the inputs that decide shapes are these."""
+        count, arrays = len(self.step.inputs), self._arrays
+        wanted = [
+            (at, (x.dtype, x.shape, x.tobytes()))
+            for at, x in zip(self.step.keys, keys, strict=True)
+        ]
+
+        def launch_if_same(values: tuple[Any, ...]) -> Any:
+            for at, key in wanted:
+                x = values[at] if len(values) == count else None
+                if type(x) is not np.ndarray or (x.dtype, x.shape, x.tobytes()) != key:
+                    return None
+            return launch(tuple([values[at] for at in arrays]))
+
+        return launch_if_same
+
+    def _note_stall(self, program: Program) -> None:
+        is_literal = any(each.role == "literal" for each in program.request.operands)
+        if program.contract.exact_because or is_literal:
+            self._stalls += 1
+            if self._stalls == PATIENCE:
+                inputs = ", ".join(repr(self.step.inputs[at]) for at in self.step.keys)
+                reason = f"the values of {inputs} decide its shapes"
+                if node := program.contract.exact_because:
+                    reason = f"{node} needs exact sizes"
+                warn(
+                    f"the model has been compiled {PATIENCE} times, and each compile stalls a "
+                    f"call, because {reason}"
+                )
+
+    def _compiled(self, request: Request, why: str) -> Program:
+        start, what = time.perf_counter(), f"{self.step.name}, for {self._sizes(request)}"
+        is_known = bool(self.cost_of(request))
+        logger.info("%s %s, because %s", "loading" if is_known else "compiling", what, why)
+        program = Program(self._loader, request, self._loader.load(self._job(request)))
+        memory, seconds = self._loader.device.memory, time.perf_counter() - start
+        if request.is_ranged and memory and needed_bytes(summary(program.loaded.program)) > memory:
+            raise CompileError(
+                "its bounds need more memory than the device has", "RESOURCE_EXHAUSTED"
+            )
+        self.catalogue.add(program.entry._replace(seconds=seconds))
+        logger.info("%s %s, in %.2f s", "loaded" if is_known else "compiled", what, seconds)
+        return program
+
+    def _sizes(self, request: Request, most: int = 4) -> str:
+        pairs = zip(request.groups, request.bounds, strict=True)
+        words = (f"{'up to ' * (group != EXACT)}{bound}" for group, bound in pairs)
+        inputs = [
+            f"{name}[{', '.join(next(words) for _ in range(operand.size_count))}]"
+            for name, operand in zip(self.step.inputs, request.operands, strict=True)
+        ]
+        return ", ".join(inputs[:most] + ["..."] * (len(inputs) > most)) or "no inputs"
+
+    def _job(self, request: Request) -> Job:
+        step, binding, numbers = self.step, self._loader.binding, tuple(self._weights)
+        names = [step.inputs[at] for at in self._arrays] + ["sizes"] * request.is_ranged
+        weights = {at: len(binding.passed) + n for at, n in enumerate(numbers, len(names))}
+        # A cache that must be padded is copied anyway, and the program may then consume the copy.
+        aliases = tuple(
+            (self._arrays.index(each.input), each.output)
+            for each in step.appends
+            if each.input in self._arrays
+            and (request.is_ranged or self._arrays.index(each.input) in self._donated)
+        )
+        choices = Choices(
+            step.part(), request, numbers, tuple(self._weights.values()), aliases, poison() == "all"
+        )
+        return Job(
+            StageSource(self._setting.source, choices),
+            weights,
+            dict(enumerate(names)) | {new: binding.names[old] for new, old in weights.items()},
+            tuple(sorted({*self._donated, *(at for at, _ in aliases)})),
+        )
+
+    @cached_property
+    def _weights(self) -> dict[int, Operand]:
+        weights = ((n, self._setting.weight(n), known) for n, known in self.step.weights().items())
+        return {
+            number: Operand("literal", w.dtype, w.shape, w.values().read().tobytes().hex())
+            if is_known
+            else Operand("array", w.dtype, w.shape)
+            for number, w, is_known in weights
+        }
+
+
+@cache
+def _array(dtype: DType, rank: int) -> Operand:
+    return Operand("array", dtype, (0,) * rank)
+
+
+def _holds_sizes(x: Any) -> bool:
+    if x.size > MAX_SIZES or x.dtype not in (np.int32, np.int64, np.float32):
+        return False
+    return x.dtype.kind == "i" or bool(((x == np.floor(x)) & (abs(x) < 2**24)).all())
