@@ -20,7 +20,7 @@ from pjrtctx._compiler.ir import arrays, matmuls, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir, stablehlo
 
-# The sizes from which each way should pay, as estimated without a card. The last two count scores.
+# The sizes from which each way should pay, as estimated. The last two count scores.
 LEAST_QUERIES = 16
 LEAST_FLOAT32 = 2**22  # which must first be rounded
 LEAST_CHOOSING = 2**26  # to look at the mask in each run, which has the host wait for the card

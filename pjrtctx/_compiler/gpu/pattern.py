@@ -9,9 +9,11 @@ from pjrtctx._compiler.gpu.operands import HALVES, Heads, factor_of
 from pjrtctx._compiler.ir import arrays, matmuls, mlir
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value
-from pjrtctx._compiler.kernels import live, rows
+from pjrtctx._compiler.kernels import live
+from pjrtctx._compiler.kernels.shares import Softmax, only_restates, softmax_behind
 
 HIDDEN = -57344  # a score so low counts as masked; float16 and bfloat16 both hold this number
+_TYPES = ("f32", *HALVES)
 
 
 class Adjustment(NamedTuple):
@@ -34,14 +36,7 @@ class Attention(NamedTuple):
     v: Heads
     scale: float
     adjustments: list[Adjustment]  # from first to last
-    key_count: Value | None  # the real one, in a program with ranges
-    cleared_rows: list[Value]  # conditions under which a query's result is zero
-    clears_nan: bool
-
-
-class _Softmax(NamedTuple):
-    scores: Value
-    key_count: Value | None
+    key_count: Value | None  # this and the next two are as in `Softmax`
     cleared_rows: list[Value]
     clears_nan: bool
 
@@ -57,7 +52,7 @@ def ending_in(second: Operation) -> Attention | None:
     left, right = matmuls.sides(second)
     for shares, values in ((left, right), (right, left)):
         last = [shares.value.type.rank - 1]
-        if shares.contracted == last and (softmax := _softmax(shares.value)):
+        if shares.contracted == last and (softmax := softmax_behind(shares.value, _TYPES)):
             scores = _scores(softmax.scores)
             return scores and _attention(second, shares, values, softmax, scores)
     return None
@@ -67,40 +62,6 @@ def number(value: Value) -> float | None:
     """Does what `arrays.splat` does, also through conversions to float32."""
     op = mlir.producer(arrays.spread(value)[0], "stablehlo.convert")
     return number(op.operands[0]) if op and arrays.has_type(value, "f32") else arrays.splat(value)
-
-
-def _softmax(value: Value) -> _Softmax | None:
-    """Goes back from the shares of the values to the input of their softmax."""
-    key_count, clears_nan, keys = None, False, value.type.shape[-1:]
-    cleared_rows: list[Value] = []
-    while (op := mlir.producer(value)) and value.type.shape[-1:] == keys:
-        last = value.type.rank - 1
-        if len(mlir.users(value)) > 1 + 2 * clears_nan:  # the shares must then be stored anyway
-            return None
-        if (scores := rows.softmax_input(value)) is not None:
-            scores, sizes = live.masks(scores, [last], -math.inf)
-            found = _Softmax(scores, sizes.get(last), cleared_rows, clears_nan)
-            return found if key_count in {None, found.key_count} else None
-        if _only_restates(op):
-            value = op.operands[0]
-        elif op.name != "stablehlo.select":
-            return None
-        elif (mask := live.mask_of(op)) and mask[0] == last and arrays.splat(op.operands[2]) == 0:
-            value, key_count = op.operands[1], mask[1]
-        elif arrays.splat(op.operands[1]) != 0:
-            return None
-        elif arrays.is_nan_test(op.operands[0], op.operands[2]):
-            value, clears_nan = op.operands[2], True
-        elif last not in arrays.varying_axes(op.operands[0]):
-            value, cleared_rows = op.operands[2], [*cleared_rows, op.operands[0]]
-        else:
-            return None
-    return None
-
-
-def _only_restates(op: Operation) -> bool:
-    is_kind = op.name in ("stablehlo.convert", "stablehlo.reshape")
-    return is_kind and all(arrays.has_type(x, "f32", *HALVES) for x in (*op.operands, op.result))
 
 
 def _scores(value: Value, scale: float = 1, depth: int = 24) -> _Scores | None:
@@ -122,7 +83,7 @@ def _scores(value: Value, scale: float = 1, depth: int = 24) -> _Scores | None:
 
 def _ways_back(op: Operation, scale: float) -> Iterator[tuple[Value, float, list[Adjustment]]]:
     """Yields each operand that may be the scores, their scale, and what `op` does to them."""
-    if _only_restates(op) or op.name == "stablehlo.transpose":
+    if only_restates(op, _TYPES) or op.name == "stablehlo.transpose":
         yield op.operands[0], scale, []
     elif scaled := factor_of(op):
         yield scaled[0], scale * scaled[1], []
@@ -137,7 +98,7 @@ def _ways_back(op: Operation, scale: float) -> Iterator[tuple[Value, float, list
 
 
 def _attention(
-    second: Operation, shares: Side, v: Side, softmax: _Softmax, scores: _Scores
+    second: Operation, shares: Side, v: Side, softmax: Softmax, scores: _Scores
 ) -> Attention | None:
     """Checks that the axes fit together. The second matmul decides the order of the heads."""
     first, own = scores.first, softmax.scores.type.shape

@@ -1,20 +1,22 @@
 """Hands a matmul, a softmax and another matmul to the kernel in attention.h."""
 
 import math
-from itertools import product
+from itertools import islice, permutations, product
 from typing import NamedTuple
 
 from pjrtctx._compiler.ir import arrays, matmuls, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
-from pjrtctx._compiler.kernels import call, epilogue, live, rows
+from pjrtctx._compiler.kernels import call, epilogue, live
 from pjrtctx._compiler.kernels.live import Span
+from pjrtctx._compiler.kernels.shares import softmax_behind
 from pjrtctx._compiler.kernels.strides import View
 from pjrtctx._kernels.expressions import bits
 from pjrtctx._kernels.native import Fields
 
 FEW_QUERIES = 5  # attention.h has the same number
+MAX_BETWEEN = 40  # operations from the scores to the second matmul
 
 _TYPES = {"f32": "FLOAT32", "f16": "FLOAT16", "bf16": "BFLOAT16"}
 
@@ -82,45 +84,26 @@ def _is_float32(op: Operation) -> bool:
 
 def _second_matmul(scores: Value, constants: ConstantAnalysis) -> _Second | None:
     """Finds the matmul that is the only user of the softmax of `scores`."""
-    last = [scores.type.rank - 1]
-    bare, sizes = live.masks(masked := live.after_masks(scores), last, -math.inf)
-    if bare != scores or len(users := mlir.users(scores := masked)) != 2:
+    op = _next_matmul(scores)
+    if not op or not matmuls.is_ordinary(op, constants) or not _is_float32(op):
         return None
-    value = next((each.result for each in users if each.name == "stablehlo.subtract"), None)
-    for name in ("stablehlo.exponential", "stablehlo.divide"):
-        value = value and next(
-            (each.result for each in mlir.users(value) if each.name == name), None
-        )
-    if value is None or (x := rows.softmax_input(value)) is None or x != scores:
+    if len(mlir.users(live.after_masks(scores))) != 2 or op.block != scores.owner.operation.block:
         return None
-    columns = scores.type.shape[-1]
-    cleared = _without_nan(value)
-    value = cleared or value
-    while (
-        len(users := mlir.users(value := live.after_masks(value))) == 1
-        and users[0].name == "stablehlo.reshape"
-    ):
-        value = users[0].result
-    if len(users) != 1 or not matmuls.is_ordinary(op := users[0], constants) or not _is_float32(op):
-        return None
-    shares, values = matmuls.sides(op)[:: 1 if op.operands[0] == value else -1]
-    is_plain = shares.lies_as(*shares[1:]) and shares.size(shares.contracted) == columns
-    return (
-        _Second(op, shares, values, sizes.get(last[0]), cleared is not None)
-        if is_plain and op.block == scores.owner.operation.block
-        else None
-    )
+    for shares, values in permutations(matmuls.sides(op)):
+        found = softmax_behind(shares.value, ["f32"])
+        is_plain = shares.lies_as(*shares[1:])
+        if found and found.scores == scores and not found.cleared_rows and is_plain:
+            return _Second(op, shares, values, found.key_count, found.clears_nan)
+    return None
 
 
-def _without_nan(x: Value) -> Value | None:
-    """Finds `where(isnan(x), 0, x)`, which PyTorch writes for rows in which every key is masked."""
-    users = set(mlir.users(x))
-    choice = next((op for op in users if op.name == "stablehlo.select"), None)
-    test = choice and mlir.producer(choice.operands[0], "stablehlo.compare")
-    if not choice or not test or users != {choice, test}:
-        return None
-    is_match = arrays.is_nan_test(test.result, x) and arrays.splat(choice.operands[1]) == 0
-    return choice.result if is_match and len(mlir.users(test.result)) == 1 else None
+def _next_matmul(value: Value) -> Operation | None:
+    pending = list(dict.fromkeys(mlir.users(value)))
+    for op in islice(pending, MAX_BETWEEN):
+        if op.name in matmuls.NAMES:
+            return op
+        pending += (each for x in op.results for each in mlir.users(x) if each not in pending)
+    return None
 
 
 def _span(side: Side, axes: list[int], sizes: live.Sizes) -> Span:
