@@ -92,7 +92,7 @@ class Improver:
                 saved = sum(_saving(each, request) for each in served)
                 saved *= spread if request.is_ranged else 1
                 known = library.cost_of(request)
-                cost = compiling if not known else LOADING * known if anchor.request else 0
+                cost = compiling if not known else LOADING * known if anchor.fit else 0
                 if saved > cost and (best is None or saved - cost > best[0]):
                     best = saved - cost, request, saved
         return best and best[1:]
@@ -110,8 +110,9 @@ def _anchors(visits: Sequence[Visit]) -> list[Visit]:
 def _saving(visit: Visit, request: Request) -> float:
     """A program saves the interpreter's time outside our kernels, and some of a looser one's."""
     share = RANGED if request.is_ranged else 1
-    if not visit.request or not (entry := visit.entry):
+    if not (fit := visit.fit):
         return visit.outside * share
+    entry = fit.entry
     left = entry.work(request.bounds) / max(entry.work(entry.request.bounds), 1)
     if not entry.request.is_ranged or (request.is_ranged and left >= 1):
         return 0

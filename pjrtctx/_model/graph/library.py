@@ -40,20 +40,33 @@ class Abstract(NamedTuple):
     dtype: DType
 
 
+class Fit(NamedTuple):
+    """How a program serves a call. It has the request and not the program, which may be evicted."""
+
+    request: Request
+    entry: Entry
+    terms: Sequence[Any]
+    work: float
+
+
 @dataclass(eq=False)
 class Visit:
     """What is known of the calls that have one set of sizes. The times are in seconds."""
 
     call: Request
-    edition: int = -1  # of the library, when the next four were found
-    request: Request | None = None  # of its program, and not the program, which may be evicted
-    entry: Entry | None = None
-    terms: Sequence[Any] = ()
-    work: float = 1
+    found: tuple[int, Fit | None] = -1, None  # with the library's edition, since threads share it
     interpreted: float = 0  # the last such call
     outside: float = 0  # of our kernels, in all such calls since it last got a program
     compiled: float = 0
     instead: Any = None  # what runs it, if it cannot be compiled
+
+    @property
+    def fit(self) -> Fit | None:
+        return self.found[1]
+
+    @property
+    def work(self) -> float:
+        return fit.work if (fit := self.fit) else 1
 
 
 class Library:
@@ -89,22 +102,16 @@ class Library:
 
     def program_for(self, visit: Visit) -> Program | None:
         """Returns the tightest of the programs that are ready. It never waits."""
-        if visit.edition != (edition := self._edition):
-            call, visit.request = visit.call, None
-            ready = [each for each in self.programs.all() if each.request.operands == call.operands]
-            for each in sorted(ready, key=attrgetter("work", "request.is_ranged")):
-                if (terms := self._terms(each.entry, call)) is not None:
-                    visit.entry, visit.terms = each.entry, terms
-                    visit.request, visit.work = each.request, each.entry.work(call.sizes)
-                    break
-            visit.edition = edition
-        return visit.request and self.programs.find(visit.request)
+        if (found := visit.found)[0] != (edition := self._edition):
+            visit.found = found = edition, self._fit(visit.call)
+        return found[1] and self.programs.find(found[1].request)
 
     def run(
         self, program: Program, visit: Visit, inputs: Sequence[Any], run: Run, is_last: bool
     ) -> list[Any]:
-        terms = visit.terms
-        if visit.request is not program.request:  # another thread has just found a better one
+        if (fit := visit.fit) and fit.request is program.request:
+            terms = fit.terms
+        else:  # another thread has just found a better one
             terms = program.contract.evaluate(visit.call.sizes) or ()
         return program([inputs[at] for at in self._arrays], terms, self._donated, run, is_last)
 
@@ -180,6 +187,13 @@ class Library:
             if error.code == "RESOURCE_EXHAUSTED":
                 self._refused.add((request.groups, request.bounds))
         return self.load(bounds.exact(request.operands, request.sizes), why, keep)
+
+    def _fit(self, call: Request) -> Fit | None:
+        ready = [each for each in self.programs.all() if each.request.operands == call.operands]
+        for each in sorted(ready, key=attrgetter("work", "request.is_ranged")):
+            if (terms := self._terms(each.entry, call)) is not None:
+                return Fit(each.request, each.entry, terms, each.entry.work(call.sizes))
+        return None
 
     def _terms(self, entry: Entry, call: Request) -> list[Any] | None:
         terms = entry.terms(call.sizes)
