@@ -1,6 +1,5 @@
 """Carries out a weight plan: makes each form that the store does not have yet."""
 
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from pjrtctx._compiler.spec import Form
 from pjrtctx._drivers._native import release_free_memory
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._process.progress import progress
+from pjrtctx._runtime.cache import digest
 from pjrtctx._runtime.native_code import Compiled
 from pjrtctx._runtime.sharded import Placement
 from pjrtctx._types.dtypes import Array
@@ -97,7 +97,7 @@ class Preparation:
             what = self._compiled.weight_programs[form.attributes[0]].digest
         operands = [self._keys[operand] for operand in form.operands]
         described = repr((form.operation, what, form.shape, form.dtype.num, operands))
-        return hashlib.sha256(described.encode()).hexdigest()
+        return digest(described.encode()).hex()
 
     def _not_yet_planned(self, index: int, seen: set[int]) -> list[int]:
         found, pending = [], [index]

@@ -161,3 +161,32 @@ def test_the_variable_names_an_executor(cpu, layer, monkeypatch):
     monkeypatch.setenv("PJRTCTX_EXECUTOR", "quick")
     with pytest.raises(pjrtctx.ArgumentError, match="compiled or interpreted, not 'quick'"):
         cpu.load(layer)
+
+
+@pytest.mark.parametrize("start", ["Identity(x)", "MatMul(x, w)"])
+def test_an_expression_with_more_values_than_a_kernel_has_slots(agrees, written, start):
+    steps = (f"c{n} = Less(y0, t{n})  y{n + 1} = Where(c{n}, t{n}, y{n})" for n in range(15))
+    text = f"g (float[64, 256] x) => (float[64, 256] y15) {{ y0 = {start}  {'  '.join(steps)} }}"
+    whole = {"w": np.rint(16 * W), **{f"t{n}": np.float32(7.5 - n) for n in range(15)}}
+    agrees(written(text, **whole), {"x": np.rint(3 * floats(64, 256))})
+
+
+def test_a_packed_weight_is_read_again_by_a_node_that_made_its_form(agrees, written):
+    nodes = "t = Transpose(w)  v = CastLike(t, w)  h = MatMul(x, v)  y = MatMul(h, w)"
+    path = written(f"g (float[n, 256] x) => (float[n, 256] y) {{ {nodes} }}", w=W)
+    agrees(path, {"x": floats(3, 256)})
+
+
+@pytest.mark.parametrize("rows", [1, 200])
+@pytest.mark.parametrize(
+    ("nodes", "x", "constant", "wanted"),
+    [
+        ("a = Relu(x)  m = Max(a, c)  y = Div(a, m)", -1, [1e-40] * 160, 0),
+        ("y = Pow(x, c)", -np.inf, 0.5, np.inf),
+    ],
+)
+def test_edges_do_not_depend_on_the_size(cpu, written, rows, nodes, x, constant, wanted):
+    path = written(
+        f"g (float[n, 160] x) => (float[n, 160] y) {{ {nodes} }}", c=np.float32(constant)
+    )
+    assert (cpu.load(path).run(np.full((rows, 160), x, "f")) == wanted).all()

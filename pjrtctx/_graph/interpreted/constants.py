@@ -67,8 +67,11 @@ class Constants:
             self._values[node.outputs[0]] = first.astype(np.float32)
             return
         is_large = is_large and first.values().dtype == first.dtype
+        reads_weight = any(isinstance(x, Stored) and x.size >= LARGE_SIZE for x in others)
         for at, (name, y) in enumerate(zip(node.outputs, results(_values(first)), strict=False)):
-            if is_large and isinstance(y, np.ndarray) and y.size >= LARGE_SIZE:
+            is_kept = is_large and isinstance(y, np.ndarray) and y.size >= LARGE_SIZE
+            # A weight is restored through its views, which must then not need a weight themselves.
+            if is_kept and not (reads_weight and np.may_share_memory(y, first.values())):
                 self._values[name] = first.changed(lambda x, at=at: results(x)[at], y)
             else:
                 self._values[name] = Stored.of(y) if isinstance(y, np.ndarray) else y

@@ -22,7 +22,7 @@ from pjrtctx._kernels.native import INSTRUCTION_SET
 from pjrtctx._types.dtypes import Array, DType
 
 LEAST_SIZE = 2**14  # elements, below which NumPy is done before an expression is built
-MAX_OPERATIONS = 2 * expressions.SLOTS  # with which the slots cannot run out
+MAX_OPERATIONS = 24  # in one expression
 
 BOOL, INT32 = np.dtype(bool), np.dtype(np.int32)
 _TINY = float(np.finfo(np.float32).tiny)
@@ -192,6 +192,8 @@ def combined(
         place = next((n for n, each in enumerate(leaves) if each is array), len(leaves))
         nodes[at], leaves[place : place + 1] = _leaf("ARRAY", place), [array]
     node = _node(formula, *map(nodes.__getitem__, range(len(operands))))
+    if epilogues.steps_of(node) is None:
+        return combined(formula, list(map(computed, operands)), dtype, has_mask)
     return Deferred(shape, dtype, node, leaves, pending, operations)
 
 

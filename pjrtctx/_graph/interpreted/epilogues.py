@@ -93,9 +93,10 @@ def _plan(
     if rows == 1 and not own:  # which is cut into rows that make tiles
         (rows, tail), columns = divmod(columns, PANEL_WIDTH), PANEL_WIDTH
         accesses = [_flat(rows, int(each["column_stride"])) for each in accesses]
+    plain = steps_of(result)
+    assert plain is not None
     steps = [
-        step | accesses[int(step["index"])] if step["source"] == "ARRAY" else step
-        for step in _steps(result)
+        step | accesses[int(step["index"])] if step["source"] == "ARRAY" else step for step in plain
     ]
     copied = [at for at, each in enumerate(found) if each is None]
     launch = launcher(
@@ -106,8 +107,9 @@ def _plan(
 
 
 @lru_cache(MAX_REMEMBERED)
-def _steps(result: Node) -> list[Fields]:
-    return expressions.steps(result, fuses=False) or []
+def steps_of(result: Node) -> list[Fields] | None:
+    """Returns None if the expression needs more slots than a kernel has."""
+    return expressions.steps(result, fuses=False)
 
 
 def _flat(rows: int, stride: int) -> Fields:

@@ -56,6 +56,13 @@ def clip(x: Any, low: Any, high: Any) -> Any:
     return np.minimum(np.maximum(x, low), high)
 
 
+def power(x: Any, y: Any) -> Any:
+    """For one exponent of a half, NumPy takes a root, which differs at -inf and at -0."""
+    result = np.power(x := np.asarray(x), y)
+    is_root = np.size(y) == 1 and np.asarray(y).item() == 0.5
+    return np.where(x == -np.inf, -x, result + 0) if is_root else result
+
+
 def logaddexp(a: Any, b: Any) -> Any:
     """NumPy's own has no vector instructions."""
     return np.maximum(a, b) + np.log1p(np.exp(-abs(a - b)))
