@@ -146,7 +146,7 @@ def applied(name: str, x: Any) -> Any:
     if isinstance(x, Deferred):
         return combined(FORMULAS[name], [x])
     result = _node(FORMULAS[name], _leaf("ARRAY", 0))
-    return epilogues.evaluate(x.shape, result, [np.asarray(x)], None, None) if x.size else x
+    return epilogues.evaluate(x.shape, result, [np.asarray(x)], None, None)
 
 
 def chosen(condition: Any, a: Any, b: Any) -> Any:

@@ -59,6 +59,8 @@ def evaluate(
     order: tuple[int, ...] | None,
 ) -> Array:
     """Without a kernel of its own, the result lies in memory as its largest array does."""
+    if 0 in shape:
+        return np.empty(shape, np.float32)
     plan = _plan(shape, result, order, *[(x.shape, x.strides) for x in leaves])
     if plan.copied:
         whole = (np.broadcast_to(x, shape).transpose(plan.order) for x in leaves)
