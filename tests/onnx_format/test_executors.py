@@ -190,3 +190,9 @@ def test_edges_do_not_depend_on_the_size(cpu, written, rows, nodes, x, constant,
         f"g (float[n, 160] x) => (float[n, 160] y) {{ {nodes} }}", c=np.float32(constant)
     )
     assert (cpu.load(path).run(np.full((rows, 160), x, "f")) == wanted).all()
+
+
+def test_transposed_bytes_are_padded_to_words_in_order(agrees, written):
+    text = "g (uint8[3, n] x) => (int32[n, 33] y) { t = Transpose(x)  y = MatMulInteger(t, w) }"
+    x = np.arange(48, dtype="u1").reshape(3, 16)
+    agrees(written(text, w=(floats(3, 33) * 20).astype("i1")), {"x": x})

@@ -82,7 +82,7 @@ def _fields(items: int, m: int, n: int, k: int, form: Form) -> bytes:
 def in_words(x: Array) -> Array:
     """Pads the last axis of narrow numbers with zeros, to a whole number of four bytes."""
     extra = -x.shape[-1] % (4 // x.itemsize)
-    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else dense(x)
+    return dense(np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else x)
 
 
 def _of_bytes(a: Centred, b: Centred) -> Any:
