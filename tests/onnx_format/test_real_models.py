@@ -87,18 +87,32 @@ def test_piper_without_noise(agrees):
 
 @download
 @whole_only
-@pytest.mark.parametrize(("name", "least"), [("model", 0.95), ("model_quantized", 0.8)])
-def test_kokoro_has_the_spectrogram_that_it_has_in_onnx_runtime(accelerator_or_cpu, name, least):
-    """Both meet the float file. The quantised one is chaotic: in ONNX Runtime, a change of 0.1% in
-    the voice leaves a correlation of 0.88 with itself.
-    """
-    random, model = np.random.default_rng(0), accelerator_or_cpu.load(zoo.kokoro(name))
+def test_kokoro_has_the_spectrogram_that_it_has_in_onnx_runtime(accelerator_or_cpu):
+    for pair in kokoro_beside_its_float_file(accelerator_or_cpu, "model"):
+        ours, theirs = map(spectrogram, pair)
+        in_order, backwards = (np.corrcoef(x.flat, theirs.flat)[0, 1] for x in (ours, ours[::-1]))
+        assert in_order > 0.95 > backwards
+
+
+@download
+@whole_only
+def test_quantised_kokoro_has_the_spectrum_of_its_float_file(accelerator_or_cpu):
+    """Its durations differ from the float file's in ONNX Runtime too, so frames do not line up."""
+    for pair in kokoro_beside_its_float_file(accelerator_or_cpu, "model_quantized"):
+        ours, theirs = (abs(np.fft.rfft(audio.reshape(-1, 600))).mean(0) for audio in pair)
+        assert np.corrcoef(ours, theirs)[0, 1] > 0.8
+
+
+def kokoro_beside_its_float_file(platform, name):
+    random, model = np.random.default_rng(0), platform.load(zoo.kokoro(name))
     voice = {"style": random.normal(0, 0.1, (1, 256)).astype("f"), "speed": np.float32([1])}
     session = onnxruntime.InferenceSession(zoo.kokoro())
     for length in (20, 27):
         feed = {"input_ids": random.integers(14, 60, (1, length)), **voice}
-        ours, theirs = (
-            abs(np.fft.rfft(audio.reshape(-1, 600) * np.hanning(600))).ravel()
-            for audio in (model.run(**feed), session.run(None, feed)[0])
-        )
-        assert np.corrcoef(ours, theirs)[0, 1] > least
+        yield model.run(**feed), session.run(None, feed)[0]
+
+
+def spectrogram(audio):
+    """Bands, because single bins follow rounding residue, even within ONNX Runtime."""
+    power = abs(np.fft.rfft(audio.reshape(-1, 600) * np.hanning(600))[:, :300]) ** 2
+    return np.log(power.reshape(-1, 30, 10).sum(-1) + 1e-6)
