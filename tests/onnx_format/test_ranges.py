@@ -66,7 +66,8 @@ def compiles(monkeypatch):
     return specs
 
 
-def test_sizes_settle_and_a_later_process_starts_there(agrees, mean, compiles):
+def test_sizes_settle_and_a_later_process_starts_there(accelerator_or_cpu, agrees, mean, compiles):
+    accelerator_or_cpu._backend.cache.clear()
     agrees(mean, *({"x": floats(n, 16)} for n in (100, 70, 128, 1, 33, 100, 129, 200)))
     assert len(compiles) == 3  # for 100 rows, up to 128 and up to 256
     agrees(mean, *({"x": floats(n, 16)} for n in (7, 250, 0)))
@@ -204,3 +205,12 @@ def test_a_sequence_of_varying_length_is_left_to_the_host(agrees, written):
     )
     path = written(f"g (float[n, 2] x) => (float[2, n] y) {{ {nodes} }}")
     assert len(executables(agrees(path, *({"x": floats(n, 2)} for n in (3, 500, 17, 4))))) == 1
+
+
+def test_attention_with_ranges_goes_to_its_kernel(agrees, written):
+    text = """g (float[n, 2, t, 80] x) => (float[n, 2, t, 80] y) {
+        q = MatMul(x, m)  k = Transpose<perm = [0, 1, 3, 2]>(x)  s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, x)
+    }"""
+    path = written(text, m=floats(80, 80) / 80)
+    model = agrees(path, {"x": floats(3, 2, 21, 80)}, buckets={"n": [4], "t": [64]})
+    assert "attention" in str(model._runner.programs()[0].info.kernel_calls)

@@ -90,7 +90,7 @@ def _second_matmul(scores: Value, constants: ConstantAnalysis) -> _Second | None
     if len(mlir.users(live.after_masks(scores))) != 2 or op.block != scores.owner.operation.block:
         return None
     for shares, values in permutations(matmuls.sides(op)):
-        found = softmax_behind(shares.value, ["f32"])
+        found = softmax_behind(shares.value, ["f32"], skips_padding=True)
         is_plain = shares.lies_as(*shares[1:])
         if found and found.scores == scores and not found.cleared_rows and is_plain:
             return _Second(op, shares, values, found.key_count, found.clears_nan)

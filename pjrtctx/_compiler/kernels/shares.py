@@ -16,8 +16,13 @@ class Softmax(NamedTuple):
     clears_nan: bool  # as PyTorch does, for rows in which every key is masked
 
 
-def softmax_behind(value: Value, types: Sequence[str]) -> Softmax | None:
-    """Goes back from the shares of the values, which may be converted among these types."""
+def softmax_behind(
+    value: Value, types: Sequence[str], skips_padding: bool = False
+) -> Softmax | None:
+    """Goes back from the shares of the values, which may be converted among these types.
+
+    A kernel that `skips_padding` also does without the masks along the other axes.
+    """
     key_count, clears_nan, keys, user_count = None, False, value.type.shape[-1:], 1
     cleared_rows: list[Value] = []
     while (op := mlir.producer(value)) and value.type.shape[-1:] == keys:
@@ -34,6 +39,8 @@ def softmax_behind(value: Value, types: Sequence[str]) -> Softmax | None:
             return None
         elif (mask := live.mask_of(op)) and mask[0] == last and arrays.splat(op.operands[2]) == 0:
             value, key_count = op.operands[1], mask[1]
+        elif mask and mask[0] != last and skips_padding:
+            value = op.operands[1]
         elif arrays.splat(op.operands[1]) != 0:
             return None
         elif arrays.is_nan_test(test := op.operands[0], op.operands[2]):

@@ -2,8 +2,8 @@
 
 import math
 import threading
+import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import accumulate
 
 from pjrtctx._drivers._native import hang_thread_at_exit
@@ -20,6 +20,7 @@ DECODER = 0.1  # of that stake for a stage with a cache, which is sure to be cal
 GROWTH = 1.5  # of that stake with each further program, so that a stage's compiles come to an end
 RANGED = 0.8  # of what an exact program saves
 LOOKS = 0.02, 1  # the least and the most seconds of calls between two looks
+TURN = 0.001  # seconds of calls, after which they give way to a look that is under way
 ANCHORS = 4  # calls around which candidates are made
 
 _compiling = threading.Lock()  # one compile at a time leaves the cores to the calls
@@ -41,9 +42,14 @@ class Improver:
 
     def look(self) -> None:
         if self._looking.acquire(blocking=False):
-            self.until_look, self._interval = self._interval, min(GROWTH * self._interval, LOOKS[1])
-            with suppress(RuntimeError):  # no thread starts while Python exits
+            self.until_look, self._interval = TURN, min(GROWTH * self._interval, LOOKS[1])
+            try:
                 threading.Thread(target=self._improve, name="pjrtctx-improve", daemon=True).start()
+            except RuntimeError:  # no thread starts while Python exits
+                self.until_look = math.inf
+        else:  # short calls in a row would leave that thread the GIL only once in 5 ms
+            self.until_look = TURN
+            time.sleep(0)
 
     def _improve(self) -> None:
         hang_thread_at_exit()
@@ -52,10 +58,11 @@ class Improver:
                 self._get(*best)
                 for each in filter(lambda visit: best[0].covers(visit.call.sizes), self._visits()):
                     each.outside = each.compiled = 0
-                self._interval, self.until_look, self.forgotten = LOOKS[0], LOOKS[0], 0
+                self._interval, self.forgotten = LOOKS[0], 0
         except Error as error:  # such as a platform that has been closed
             logger.debug("%s gets no better program: %s", self._library.step.name, error)
         finally:
+            self.until_look = self._interval
             self._looking.release()
 
     def _get(self, request: Request, saved: float) -> None:

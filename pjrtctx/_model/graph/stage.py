@@ -22,6 +22,7 @@ from pjrtctx._targets.system import logger
 from pjrtctx._types.errors import CompileError
 
 MAX_VISITS = 128  # calls of different sizes that are remembered
+ROUTE_SECONDS = 20e-6  # of Python on the way here and back, which a program's shortcut skips
 
 
 class Stage(Interpreted):
@@ -117,7 +118,7 @@ class Stage(Interpreted):
         else:
             self.shortcuts = None
             results, in_kernels = self.interpret(inputs, run)
-            seconds = time.perf_counter() - start
+            seconds = time.perf_counter() - start + ROUTE_SECONDS
             if not self._has_run:  # then much of it went to packing the weights
                 self._has_run, seconds = True, min(seconds, 2 * in_kernels + seconds / 10)
             visit.interpreted, visit.outside = seconds, visit.outside + max(seconds - in_kernels, 0)
