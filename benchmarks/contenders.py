@@ -82,8 +82,11 @@ def ours_symbolic(workload: str, folder: Path, weights: Path) -> Call:
 
 
 def ours_from_onnx(workload: str, folder: Path, weights: Path) -> Call:
+    from timing import keep_to_programs
+
     import pjrtctx
 
+    keep_to_programs()
     model = pjrtctx.Context(cache=False).auto_platform().load(folder / "model.onnx")
     inputs = dict(np.load(folder / "inputs.npz"))
     return lambda: model.run(**inputs)

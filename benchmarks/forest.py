@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from skl2onnx import to_onnx
 from sklearn.ensemble import RandomForestClassifier
-from timing import onnx_runtime, race, report
+from timing import keep_to_programs, onnx_runtime, race, report
 
 import pjrtctx.onnx
 
@@ -13,6 +13,7 @@ x = np.random.default_rng(0).normal(size=(15_000, 20)).astype("f")
 labels = np.digitize(x[:, 0] + x[:, 1] * x[:, 2], [-0.5, 0.5])
 forest = RandomForestClassifier(100, random_state=0).fit(x[:5000], labels[:5000])
 model = to_onnx(forest, x[:1], options={"zipmap": False}, target_opset=18).SerializeToString()
+keep_to_programs()
 runtimes = {"pjrtctx": pjrtctx.onnx, "ONNX Runtime": onnx_runtime()}
 for rows in (10_000, 1):
     sessions = {name: each.InferenceSession(model) for name, each in runtimes.items()}

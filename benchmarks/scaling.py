@@ -4,10 +4,11 @@ import os
 from functools import partial
 
 from models import FILES
-from timing import race
+from timing import keep_to_programs, race
 
 import pjrtctx
 
+keep_to_programs()
 CORES = len(os.sched_getaffinity(0))
 counts = sorted({CORES, *(2**n for n in range(CORES.bit_length()))})
 platforms = {n: pjrtctx.Context().platform("cpu", pjrtctx.CreateOptions(threads=n)) for n in counts}

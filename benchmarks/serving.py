@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 import zoo
-from timing import onnx_runtime, race, report
+from timing import keep_to_programs, onnx_runtime, race, report
 
 import pjrtctx
 
@@ -58,6 +58,7 @@ def beside_a_batch(platform: pjrtctx.Platform) -> None:
 
 
 if __name__ == "__main__":
+    keep_to_programs()
     with pjrtctx.Context() as context:
         requests(context.auto_platform())
         beside_a_batch(context.auto_platform())

@@ -16,6 +16,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or ONNX Runtime sends usage data
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
+def keep_to_programs() -> None:
+    """Has ONNX models wait for their programs, so that none compiles during a timing."""
+    os.environ.setdefault("PJRTCTX_EXECUTOR", "compiled")
+
+
 def race(
     work: Mapping[str, Callable[[], object]], calls: int, rounds: int = 15
 ) -> dict[str, float]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import workloads
-from timing import onnx_runtime, race, report
+from timing import keep_to_programs, onnx_runtime, race, report
 
 import pjrtctx
 
@@ -32,6 +32,7 @@ def compare(path, past):
         [each.name for each in side] for side in (session.get_inputs(), session.get_outputs())
     )
     cache = workloads.empty_cache(session)
+    keep_to_programs()
     model = pjrtctx.Context().platform("cpu").load(path, donate=map(inputs.index, cache))
     runs = {
         "pjrtctx": lambda feed: model(**feed),
