@@ -8,6 +8,7 @@ from unittest.mock import patch
 import numpy as np
 
 from pjrtctx import Error
+from pjrtctx._graph.interpreted import interpreter
 
 
 def _load(platform, path, executor):
@@ -32,6 +33,24 @@ def fused(platform, path, feeds):
         patch("pjrtctx._graph.interpreted.rows.LEAST_REDUCED", 2),
     ):
         return interpreted(platform, path, feeds)
+
+
+def rearranged(platform, path, feeds):
+    """Each node's results lie in memory in a random order, as they may after a Transpose."""
+    random = np.random.default_rng(0)
+
+    def moved(x):
+        if type(x) is not np.ndarray:
+            return x
+        order = random.permutation(x.ndim)
+        return x.transpose(order).copy().transpose(np.argsort(order))
+
+    def bound(*arguments, real=interpreter.bound, **keywords):
+        call = real(*arguments, **keywords)
+        return lambda *inputs: tuple(map(moved, call(*inputs)))
+
+    with patch.object(interpreter, "bound", bound):
+        return fused(platform, path, feeds)
 
 
 def mixed(platform, path, feeds):
@@ -59,4 +78,4 @@ def _rest(feed):
     return dict(list(feed.items())[1:])
 
 
-WAYS = compiled, interpreted, fused, mixed
+WAYS = compiled, interpreted, fused, rearranged, mixed

@@ -13,6 +13,7 @@ from support import (
     before_each_compile,
     executables,
     floats,
+    linux_only,
     python,
     wait_for_background,
 )
@@ -73,6 +74,7 @@ def test_no_call_waits_for_a_compile(cpu, layer, monkeypatch, caplog):
     assert "compiled 2 nodes, for x[5, 256], in" in caplog.text
 
 
+@linux_only
 def test_one_call_starts_neither_a_thread_nor_a_process(layer):
     code = """
         import sys, threading, numpy as np, pjrtctx.onnx
