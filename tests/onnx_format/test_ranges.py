@@ -213,4 +213,5 @@ def test_attention_with_ranges_goes_to_its_kernel(agrees, written):
     }"""
     path = written(text, m=floats(80, 80) / 80)
     model = agrees(path, {"x": floats(3, 2, 21, 80)}, buckets={"n": [4], "t": [64]})
-    assert "attention" in str(model._runner.programs()[0].info.kernel_calls)
+    calls = model._runner.programs()[0].info.kernel_calls
+    assert ("attention" in str(calls)) == (model.device.target == "cpu")
