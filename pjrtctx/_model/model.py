@@ -37,8 +37,8 @@ class Model:
     Buffers, other libraries' arrays or Python scalars, and are never cast to another dtype. Any
     number of threads may call it. An ONNX model returns one array, or a tuple that can also be
     indexed by name. On the CPU it is interpreted until a program is ready, and each of its programs
-    serves a range of sizes. Any other model with symbolic
-    sizes is compiled for each new shape, or for each bucket.
+    serves a range of sizes. Any other model with symbolic sizes is compiled for each new shape, or
+    for each bucket.
 
     Attributes:
         inputs: The name, shape and dtype of each array in the arguments.

@@ -54,7 +54,7 @@ def install(target: str | None = None) -> None:
     if not real:
         from pjrtctx.onnx._listing import Listing
 
-        sys.meta_path.append(Listing(own.__version__))
+        sys.meta_path.append(Listing(NAME, own.__version__))
 
 
 def _add(name: str, contents: Mapping[str, Any], folders: list[str] | None = None) -> None:

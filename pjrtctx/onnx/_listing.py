@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-NAME = "onnxruntime"
-
 
 class Listing(importlib.metadata.Distribution):
     """Some libraries ask whether the package is installed before they import it."""
 
-    def __init__(self, version: str) -> None:
-        self._text = f"Metadata-Version: 2.1\nName: {NAME}\nVersion: {version}\n"
+    def __init__(self, name: str, version: str) -> None:
+        self._name = name
+        self._text = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
 
     def read_text(self, filename: str) -> str | None:
         return self._text if filename == "METADATA" else None
@@ -24,5 +23,5 @@ class Listing(importlib.metadata.Distribution):
         return None
 
     def find_distributions(self, context: Any) -> Iterator[importlib.metadata.Distribution]:
-        if context.name in (None, NAME):
+        if context.name in (None, self._name):
             yield self

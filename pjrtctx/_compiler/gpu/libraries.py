@@ -3,6 +3,7 @@
 from pjrtctx._compiler.ir import arrays, matmuls, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Module, Operation, Value, ir, stablehlo
+from pjrtctx._compiler.legalize.errata import barriers
 from pjrtctx._types.options import XlaOverride
 
 TILE_ROWS = 8
@@ -89,5 +90,4 @@ def _with_weights(root: Operation, constants: ConstantAnalysis) -> list[Operatio
 def _store(value: Value) -> None:
     op = mlir.producer(value)
     if op and op.name != "stablehlo.optimization_barrier":
-        with mlir.rewriting(value) as replace:
-            replace(mlir.elementwise("optimization_barrier", value))
+        barriers.hide(value)

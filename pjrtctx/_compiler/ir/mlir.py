@@ -204,6 +204,10 @@ def compare(direction: str, left: Value, right: Value) -> Value:
     return create("stablehlo.compare", [left, right], [type], comparison_direction=how).result
 
 
+def is_total_order(comparison: Operation) -> bool:
+    return "TOTALORDER" in str(attribute(comparison, "compare_type"))
+
+
 def direction(comparison: Operation) -> str:
     attribute = comparison.attributes["comparison_direction"]
     return str(stablehlo.ComparisonDirectionAttr(attribute).value)

@@ -115,9 +115,7 @@ def _name(op: Operation) -> str:
         return str(op.attributes["name"].value)
     if op.name == "stablehlo.custom_call":
         return mlir.target(op).replace("mhlo.", "chlo.")
-    if op.name == "stablehlo.compare" and "TOTALORDER" not in str(
-        mlir.attribute(op, "compare_type")
-    ):
+    if op.name == "stablehlo.compare" and not mlir.is_total_order(op):
         return mlir.direction(op)
     return str(op.name.removeprefix("stablehlo."))
 

@@ -119,8 +119,7 @@ def _graphs(graph: Any, depth: int = 0) -> Iterator[Any]:
 def _check_nesting(model: Any) -> None:
     """Refuses what would take too long or too deep a stack to inline."""
     bodies: dict[Any, Any] = {None: model.graph}
-    local = {(domain_of(each), each.name, each.overload): each for each in model.functions}
-    bodies.update(local)
+    bodies |= {(domain_of(each), each.name, each.overload): each for each in model.functions}
     calls = {
         key: [(domain_of(n), n.op_type, n.overload) for part in _graphs(body) for n in part.node]
         for key, body in bodies.items()

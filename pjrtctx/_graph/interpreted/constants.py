@@ -8,6 +8,7 @@ import numpy as np
 
 from pjrtctx._graph.graph import Node, Stub
 from pjrtctx._graph.interpreted.stored import Stored
+from pjrtctx._graph.precision import is_narrow
 from pjrtctx._types.dtypes import Array
 from pjrtctx._weights.store import Weight
 
@@ -63,7 +64,7 @@ class Constants:
             return call(*[x, *map(_values, others)][: len(node.inputs)])
 
         is_large = isinstance(first, Stored) and first.size >= LARGE_SIZE
-        if is_large and node.kind == "Cast" and node.attributes["to"] == 1 and _is_narrow(first):
+        if is_large and node.kind == "Cast" and node.attributes["to"] == 1 and is_narrow(first):
             self._values[node.outputs[0]] = first.astype(np.float32)
             return
         is_large = is_large and first.values().dtype == first.dtype
@@ -80,7 +81,3 @@ class Constants:
 
 def _values(x: Any) -> Any:
     return x.values().astype(x.dtype, copy=False) if isinstance(x, Stored) else x
-
-
-def _is_narrow(x: Stored) -> bool:
-    return x.dtype.name in ("float16", "bfloat16")

@@ -25,7 +25,7 @@ LEAST_SIZE = 2**14  # elements, below which NumPy is done before an expression i
 MAX_OPERATIONS = 24  # in one expression
 
 BOOL, INT32 = np.dtype(bool), np.dtype(np.int32)
-_TINY = float(np.finfo(np.float32).tiny)
+LEAST_NORMAL = float(np.finfo(np.float32).tiny)
 
 
 def _unequal(a: Node, b: Node) -> Node:
@@ -70,12 +70,8 @@ class Deferred(NDArrayOperatorsMixin):
         operations: int = 0,
     ) -> None:
         self.shape, self.dtype, self.ndim, self.size = shape, dtype, len(shape), math.prod(shape)
-        self._node, self._leaves, self._pending, self._operations = (
-            node,
-            leaves,
-            pending,
-            operations,
-        )
+        self._node, self._leaves = node, leaves
+        self._pending, self._operations = pending, operations
         self._array = leaves[0] if node.operation == "ARRAY" else None
 
     def computed(self) -> Array:
@@ -185,7 +181,7 @@ def combined(
         if (array := np.asarray(x)).dtype == BOOL:
             array = np.negative(array, dtype=INT32)  # a mask has all of its bits set, or none
         elif array.size == 1:
-            if 0 < abs(number := float(array.item())) < _TINY:
+            if 0 < abs(number := float(array.item())) < LEAST_NORMAL:
                 return None
             nodes[at] = _leaf("NUMBER", expressions.bits(number))
             continue

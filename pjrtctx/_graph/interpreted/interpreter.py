@@ -115,7 +115,7 @@ class _Program:
         read = filter(self._is_constant, node.inputs) if _defers(node) else ()
         numbers = (self._constants[name] for name in read)
         guards = (x.values() for x in numbers if isinstance(x, Stored) and x.dtype == np.float32)
-        return any(0 < abs(x).max(initial=0) < 2.0**-126 for x in guards)
+        return any(0 < abs(x).max(initial=0) < deferred.LEAST_NORMAL for x in guards)
 
     def _lazy(self, nodes: Sequence[Node], graph: Graph) -> set[Node]:
         """Returns the nodes whose result goes into one chain of elementwise nodes, and no other."""

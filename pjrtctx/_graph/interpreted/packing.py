@@ -31,14 +31,14 @@ class Form(NamedTuple):
 Right = tuple[Form, tuple[Array, ...]]  # and its operands
 
 
-def _padded(x: Array, axis: int, multiple: int) -> Array:
+def pad_to_multiple(x: Array, axis: int, multiple: int) -> Array:
     if not (extra := -x.shape[axis] % multiple):
         return x
     return np.pad(x, [(0, extra * (at == axis)) for at in range(x.ndim)])
 
 
 _MOVES: Any = SimpleNamespace(
-    shape=np.shape, reshape=np.reshape, transpose=np.transpose, pad_to_multiple=_padded
+    shape=np.shape, reshape=np.reshape, transpose=np.transpose, pad_to_multiple=pad_to_multiple
 )
 
 
@@ -149,7 +149,7 @@ def _swapped(a: Array, b: Array) -> tuple[Array, Array]:
 def _to_nibbles(columns: Array) -> Array:
     """A byte of the file has two rows of a column, and one of a panel has two columns of a row."""
     half, length = PANEL_WIDTH // 2, columns.shape[1]
-    split = _padded(columns, 0, PANEL_WIDTH).reshape(-1, 2, half, length)
+    split = pad_to_multiple(columns, 0, PANEL_WIDTH).reshape(-1, 2, half, length)
     out = np.empty((len(split), length, 2, half), columns.dtype)
     for at, rows in enumerate(_swapped(split[:, 0], split[:, 1])):
         out[:, :, at] = rows.mT

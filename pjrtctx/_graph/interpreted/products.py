@@ -81,8 +81,7 @@ def _fields(items: int, m: int, n: int, k: int, form: Form) -> bytes:
 
 def in_words(x: Array) -> Array:
     """Pads the last axis of narrow numbers with zeros, to a whole number of four bytes."""
-    extra = -x.shape[-1] % (4 // x.itemsize)
-    return dense(np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else x)
+    return dense(packing.pad_to_multiple(x, x.ndim - 1, 4 // x.itemsize))
 
 
 def _of_bytes(a: Centred, b: Centred) -> Any:

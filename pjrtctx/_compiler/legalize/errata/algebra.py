@@ -70,8 +70,9 @@ def keep_inverse(op: Operation) -> None:
 
 def keep_nan_unordered(op: Operation) -> None:
     """XLA takes `abs(x) >= 0` for true, which it is not for NaN."""
-    is_ordinary = not any("TOTALORDER" in str(op.attributes[name]) for name in op.attributes)
-    for _, (own, other) in _sides(op) if mlir.direction(op) in ("GE", "LE") and is_ordinary else ():
+    if mlir.direction(op) not in ("GE", "LE") or mlir.is_total_order(op):
+        return
+    for _, (own, other) in _sides(op):
         if _comes_from(own, _NATURAL) and not arrays.splat(other) and may_be_constant(other):
             with mlir.rewriting(op.result) as replace:
                 replace(mlir.elementwise("and", op.result, compare("EQ", own, own)))
@@ -95,8 +96,8 @@ def keep_broadcast_divisor(op: Operation) -> None:
 
 def round_products(op: Operation) -> None:
     """A fused `a*a - b*b` is below zero for half of the equal numbers."""
-    if _fusable(op) and rounding.is_delicate(op.result):
-        for at in _fusable(op):
+    if (products := _fusable(op)) and rounding.is_delicate(op.result):
+        for at in products:
             _hide(op, at)
 
 
