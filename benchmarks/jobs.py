@@ -5,15 +5,18 @@ The decoders and detectors need the exported files that docs/performance.md desc
 
 import argparse
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import zoo
 
+EXPORT = "minilm-jax"
 JOBS = {
     "minilm": lambda exports: ("embeddings", zoo.minilm()),
     "minilm-int8": lambda exports: ("embeddings", zoo.minilm("model_quantized")),
@@ -62,12 +65,34 @@ def compare(name, exports, rounds):
     return cold / theirs[0], ours[0] / theirs[0]
 
 
+def compare_export(rounds):
+    """Times MiniLM's JAX export beside JAX itself, and beside our own time for the ONNX file."""
+    script = runpy.run_path(str(Path(__file__).parents[1] / "examples/minilm/export.py"))
+    with tempfile.TemporaryDirectory() as folder:
+        script["export"](path := Path(folder, "minilm"))
+        files = path, zoo.from_hub(script["REPOSITORY"], "model.safetensors")
+        ours = partial(timed, "pjrtctx", "exported_embeddings", files, folder)
+        from_onnx = partial(timed, "pjrtctx.onnx", "embeddings", [zoo.minilm()], folder)
+        (cold, _, results), _ = ours(), from_onnx()
+        warm, onnx = np.median([[ours()[0], from_onnx()[0]] for _ in range(rounds)], axis=0)
+        theirs, _, expected = timed("jax", "exported_embeddings", files, folder)
+    print(
+        f"{EXPORT}: {cold / theirs:.3f} cold, of JAX's {theirs:.0f} s; {warm / onnx:.2f} warm, of "
+        f"our {onnx:.1f} s for the ONNX file; results differ by {abs(results - expected).max():.1e}"
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", metavar="job", help=f"any of {', '.join(JOBS)}")
+    parser.add_argument(
+        "jobs", nargs="*", metavar="job", help=f"any of {', '.join([*JOBS, EXPORT])}"
+    )
     parser.add_argument("--exports", type=Path, default=Path("exports"))
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    ratios = [compare(each, options.exports, options.rounds) for each in options.jobs or JOBS]
-    means = np.exp(np.log(list(filter(None, ratios))).mean(0))
-    print("geometric mean: {:.2f} cold and {:.2f} warm".format(*means))
+    chosen = options.jobs or [*JOBS, EXPORT]
+    ratios = [compare(each, options.exports, options.rounds) for each in chosen if each != EXPORT]
+    if ratios := list(filter(None, ratios)):
+        print("geometric mean: {:.2f} cold and {:.2f} warm".format(*np.exp(np.log(ratios).mean(0))))
+    if EXPORT in chosen:
+        compare_export(options.rounds)

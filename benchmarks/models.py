@@ -15,7 +15,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import contenders
-import jax
 import numpy as np
 import onnx_models
 import zoo
@@ -76,8 +75,7 @@ def write_export(workload: str, folder: Path) -> Path:
     if workload.startswith("minilm"):
         script["export"](folder / "export", batch=1, tokens=int(workload.removeprefix("minilm")))
         (folder / "symbolic").mkdir()
-        sizes = jax.export.symbolic_shape("batch, tokens", constraints=["tokens <= 512"])
-        script["export"](folder / "symbolic/export", *sizes)
+        script["export"](folder / "symbolic/export")
         shutil.copy(zoo.minilm(), folder / "model.onnx")
         return weights
     script["export"](folder / ("both" if workload == "gpt2" else "export"))

@@ -1,4 +1,4 @@
-"""Whole jobs, written against ONNX Runtime's interface. Each returns what is to be compared.
+"""Whole jobs, nearly all against ONNX Runtime's interface. Each returns what is to be compared.
 
 Run as a script, this does one job with one runtime, and imports nothing that the job does not need.
 """
@@ -6,6 +6,7 @@ Run as a script, this does one job with one runtime, and imports nothing that th
 import os
 import resource
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -21,11 +22,28 @@ def session(ort, path):
     return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 
-def embeddings(ort, path):
+def requests():
     """300 requests, with batches of 1 to 4 and lengths of 4 to 256."""
-    model, random, results = session(ort, path), np.random.default_rng(0), []
+    random = np.random.default_rng(0)
     for _ in range(300):
-        ids = random.integers(1000, 20000, (random.integers(1, 5), random.integers(4, 257)))
+        yield random.integers(1000, 20000, (random.integers(1, 5), random.integers(4, 257)))
+
+
+def exported_embeddings(runtime, path, weights):
+    """The same requests to a JAX export, or to its function under `jit`."""
+    if runtime.__name__ == "jax":
+        import runpy
+
+        script = runpy.run_path(str(Path(__file__).parents[1] / "examples/minilm/export.py"))
+        run = partial(runtime.jit(script["embed"]), runtime.device_put(script["read_weights"]()))
+    else:
+        run = runtime.Context().platform("cpu").load(path, weights=weights).run
+    return [np.asarray(run(ids.astype("i"), np.ones(ids.shape, "i")))[0] for ids in requests()]
+
+
+def embeddings(ort, path):
+    model, results = session(ort, path), []
+    for ids in requests():
         feed = {"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids}
         results.append(model.run(None, feed)[0].mean(1)[0])
     return results

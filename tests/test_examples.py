@@ -48,7 +48,7 @@ def test_minilm_matches_onnx_runtime(cpu, tmp_path):
     weights = hf_hub_download(run["REPOSITORY"], "model.safetensors")
     ours = run["embed"](cpu.load(tmp_path / "minilm", weights=weights), run["SENTENCES"])
 
-    ids, mask = (array.astype(np.int64) for array in run["tokenize"](run["SENTENCES"], 32))
+    ids, mask = (array.astype(np.int64) for array in run["tokenize"](run["SENTENCES"]))
     session = onnxruntime.InferenceSession(
         hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     )

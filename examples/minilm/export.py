@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
-LAYERS, HEADS, EPSILON = 6, 12, 1e-12
+LAYERS, HEADS, POSITIONS, EPSILON = 6, 12, 512, 1e-12
 
 Weights = dict[str, jax.Array]
 
@@ -55,12 +55,19 @@ def embed(weights: Weights, token_ids: jax.Array, mask: jax.Array) -> jax.Array:
     return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True)
 
 
-def export(path: Path, batch: int = 4, tokens: int = 32) -> None:
+def read_weights() -> dict[str, np.ndarray]:
     checkpoint = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
-    weights = {name: array for name, array in checkpoint.items() if array.dtype == np.float32}
-    ids = jax.ShapeDtypeStruct((batch, tokens), np.int32)
+    return {name: array for name, array in checkpoint.items() if array.dtype == np.float32}
+
+
+def export(path: Path, batch: int | str = "batch", tokens: int | str = "tokens") -> None:
+    """A size that is given as a name may differ from call to call."""
+    limits = [f"{tokens} <= {POSITIONS}"] if isinstance(tokens, str) else []
+    ids = jax.ShapeDtypeStruct(
+        jax.export.symbolic_shape(f"{batch}, {tokens}", constraints=limits), np.int32
+    )
     exporter = jax.export.export(jax.jit(embed), platforms=["cpu", "cuda", "rocm", "tpu"])
-    path.write_bytes(exporter(weights, ids, ids).serialize())
+    path.write_bytes(exporter(read_weights(), ids, ids).serialize())
 
 
 if __name__ == "__main__":

@@ -17,21 +17,16 @@ SENTENCES = [
 ]
 
 
-def tokenize(sentences: list[str], length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Token ids and their mask, cut or padded to `length`."""
+def tokenize(sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns token ids, padded to the longest sentence, and their mask."""
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    encodings = tokenizer.encode_batch(
-        sentences, padding=Padding(length=length), truncation=Truncation(length)
-    )
+    encodings = tokenizer.encode_batch(sentences, padding=Padding(), truncation=Truncation(512))
     ids, mask = np.array([(e.ids, e.attention_mask) for e in encodings], np.int32).swapaxes(0, 1)
     return ids, mask
 
 
 def embed(model: Model, sentences: list[str]) -> np.ndarray:
-    batch, length = model.inputs[0].shape
-    padded = sentences + [""] * (-len(sentences) % batch)
-    ids, mask = (array.reshape(-1, batch, length) for array in tokenize(padded, length))
-    return np.concatenate(list(map(model.run, ids, mask)))[: len(sentences)]
+    return model.run(*tokenize(sentences))
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ Inputs = Annotated[
 Dims = Annotated[list[str] | None, typer.Option("--dim", help="A symbolic size, such as batch=8.")]
 Buckets = Annotated[
     list[str] | None,
-    typer.Option("--bucket", help="The only sizes to compile, such as sequence_length=16,32,64."),
+    typer.Option("--bucket", help="The bounds to compile, such as sequence_length=16,32,64."),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="For the inputs that are not given.")]
 Optimize = Annotated[bool, typer.Option(help="Whether to run pjrtctx's passes.")]

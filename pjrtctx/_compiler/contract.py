@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+EXACT = -1  # in the place of a group, for a size that does not vary
 MAX_PASSED = 512  # the length of the input that gives a program its real sizes
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -42,10 +43,15 @@ class Contract(NamedTuple):
     terms: tuple[Term, ...]
     guards: tuple[int, ...]  # none of which may be negative
     passed: tuple[int, ...]
-    outputs: tuple[tuple[int, ...], ...]  # the real shape of each result
+    outputs: tuple[tuple[int, ...], ...]  # the real shape of each result, unless none has padding
     work: int  # a measure of the run's cost
     checks: tuple[str, ...]  # the message for each
     exact_because: str | None  # the first node that has no rule for a size that varies
+
+    @staticmethod
+    def exact(size_count: int, because: str | None = None) -> "Contract":
+        """Returns the contract of a program that has no padding, and is told nothing."""
+        return Contract((EXACT,) * size_count, (Term("number", (1,)),), (), (), (), 0, (), because)
 
     @property
     def is_counted(self) -> bool:
@@ -53,16 +59,20 @@ class Contract(NamedTuple):
 
     def evaluate(self, sizes: Sequence[int]) -> list[Any] | None:
         """Returns the value of each term, or None if one has none."""
-        values: list[Any] = []
         try:
-            for operation, operands in self.terms:
-                numbers: Any = operands
-                if operation == "number":
-                    values.append(numbers[0])
-                elif operation == "size":
-                    values.append(sizes[numbers[0]])
-                else:
-                    values.append(OPERATIONS[operation](*[values[at] for at in numbers]))
+            return evaluate(self.terms, sizes)
         except (ArithmeticError, ValueError):
             return None
-        return values
+
+
+def evaluate(terms: Sequence[Term], sizes: Sequence[int]) -> list[Any]:
+    values: list[Any] = []
+    for operation, operands in terms:
+        numbers: Any = operands
+        if operation == "number":
+            values.append(numbers[0])
+        elif operation == "size":
+            values.append(sizes[numbers[0]])
+        else:
+            values.append(OPERATIONS[operation](*[values[at] for at in numbers]))
+    return values

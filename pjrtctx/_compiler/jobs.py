@@ -22,19 +22,19 @@ def build(
     front_end: str, program: bytes, choices: str, spec: CompileSpec, dump_to: str | None
 ) -> list[Any]:
     """Lowers a program with the function that `front_end` names, and runs the passes on it."""
-    lowered = helper.find(front_end)(program, choices, spec)
-    info, programs, constants = pipeline.run(lowered, spec, Path(dump_to) if dump_to else None)
+    code = helper.find(front_end)(program, choices, spec)
+    info, programs, constants = pipeline.run(code, spec, Path(dump_to) if dump_to else None)
     return [info, *programs, *constants]
 
 
 def as_it_is(program: bytes, choices: str, spec: CompileSpec) -> Lowered:
     """The front end of a program that is StableHLO already."""
-    return _lowered(program, records.decode(Entry, choices))._replace(shapes=spec.shapes)
+    return lowered(program, records.decode(Entry, choices))._replace(shapes=spec.shapes)
 
 
 def ask(question: str, program: bytes, entry: Entry) -> list[Any]:
     """Calls one of the functions of `survey`."""
-    return [getattr(survey, question)(_lowered(program, entry))]
+    return [getattr(survey, question)(lowered(program, entry))]
 
 
 def lone_call(name: str, version: str | None) -> list[bytes]:
@@ -71,6 +71,6 @@ def _limited(size: int) -> Iterator[None]:
             sys.exit(2)
 
 
-def _lowered(program: bytes, entry: Entry) -> Lowered:
+def lowered(program: bytes, entry: Entry) -> Lowered:
     code = program.decode(errors="surrogatepass") if entry.is_text else program
     return Lowered(code, entry.function, entry.platform_index)

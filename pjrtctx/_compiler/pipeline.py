@@ -133,11 +133,12 @@ def run(lowered: Lowered, spec: CompileSpec, dump_to: Path | None = None) -> Out
         version = versions.version_for(spec.stablehlo_version)
         compatibility.apply(module, plugin_is_older=version != mlir.stablehlo.get_current_version())
         donated = donation.mark(module, spec.donate, spec.weights, lowered.aliases)
-        if lowered.contract:
+        has_masks = lowered.contract is not None and lowered.shapes is None
+        if has_masks:
             mlir.functions(module)["main"].attributes["pjrtctx.ranges"] = mlir.ir.UnitAttr.get()
         dump("inlined", module)
         plan, steps, constants = _optimize(module, spec, dump)
-        if lowered.contract:
+        if has_masks:
             del mlir.functions(module)["main"].attributes["pjrtctx.ranges"]
         is_tuned = "libraries" in spec.passes and signature.device_count == 1
         xla_options = libraries.xla_options(module) if is_tuned else {}

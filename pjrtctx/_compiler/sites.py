@@ -8,6 +8,7 @@ from pjrtctx._types.dtypes import BY_DTYPE, DType
 from pjrtctx._types.spec import TensorSpec
 
 HOST_HANDLER = "pjrtctx_host_call"
+PADDED = "pjrtctx.padded"  # the attribute of a call that has `is_padded`
 
 
 class Site(NamedTuple):
@@ -17,6 +18,7 @@ class Site(NamedTuple):
     operands: tuple[TensorSpec, ...]
     results: tuple[TensorSpec, ...]
     ordered: bool  # it has side effects
+    is_padded: bool  # its last operand has the real sizes of the others, and then of the results
 
 
 def widened(dtype: DType) -> DType:

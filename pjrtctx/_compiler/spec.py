@@ -53,7 +53,7 @@ class Lowered(NamedTuple):
     function: str | None = None  # the entry point, if it was chosen by name
     platform_index: int | None = None  # the value of the first input of a multi-platform export
     shapes: tuple[tuple[int, ...], ...] | None = None  # to refine the code to, if it is symbolic
-    contract: Contract | None = None  # of an ONNX stage
+    contract: Contract | None = None  # unless it is plainly exact
     aliases: tuple[tuple[int, ...], ...] = ()  # the output that each of some donated inputs becomes
 
 

@@ -31,10 +31,12 @@ COMPILES_AT_ONCE = 4
 
 class Job(NamedTuple):
     source: Compilable
+    part: str  # what it makes of the model's own source, which a bundle stores in another form
     weights: Mapping[int, int]  # for each position in the program, the one in the model
     names: Mapping[int, str]  # of the program's inputs
     donated: tuple[int, ...]
     shapes: Shapes | None = None  # if the source's own are symbolic
+    aliases: tuple[tuple[int, int], ...] = ()  # each cache among the inputs, with its output
 
 
 class Loaded:
@@ -115,11 +117,8 @@ class Loader:
         return [future.result() for future in futures]
 
     def _native_key(self, job: Job, spec: CompileSpec) -> str:
-        """A bundle stores its source in another form, so only a part of that is named."""
-        part = "" if job.source.digest == self.binding.file.source.digest else job.source.digest
-        return digest(
-            self.compiler.native_key(spec, len(self.devices)).encode(), part.encode()
-        ).hex()
+        key = self.compiler.native_key(spec, len(self.devices))
+        return digest(key.encode(), job.part.encode()).hex()
 
 
 class Programs(Generic[K, T]):

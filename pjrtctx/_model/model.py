@@ -12,13 +12,9 @@ from pjrtctx._drivers._native import unflatten
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
 from pjrtctx._files.paths import as_path
-from pjrtctx._formats.onnx.source import OnnxSource
-from pjrtctx._model.buckets import Buckets
 from pjrtctx._model.calls import CallSignature, tuple_with_names
-from pjrtctx._model.graph.runner import GraphRunner
-from pjrtctx._model.loader import Loaded, Loader
+from pjrtctx._model.loader import Loaded
 from pjrtctx._model.runner import Runner
-from pjrtctx._model.specializations import Specializations
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.executable import summary
 from pjrtctx._types.errors import ArgumentError
@@ -36,9 +32,8 @@ class Model:
     weights. An argument can be given by position or by name. Its arrays may be NumPy arrays,
     Buffers, other libraries' arrays or Python scalars, and are never cast to another dtype. Any
     number of threads may call it. An ONNX model returns one array, or a tuple that can also be
-    indexed by name. On the CPU it is interpreted until a program is ready, and each of its programs
-    serves a range of sizes. Any other model with symbolic sizes is compiled for each new shape, or
-    for each bucket.
+    indexed by name. On the CPU it is interpreted until a program is ready. In any format, sizes
+    that vary from call to call get programs that each serve a range of them.
 
     Attributes:
         inputs: The name, shape and dtype of each array in the arguments.
@@ -197,15 +192,6 @@ class Model:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
         return f"Model(({inputs}) -> ({outputs}) on {self.device})"
-
-
-def runner_for(loader: Loader, buckets: Any, is_deterministic: bool = False) -> Runner:
-    """Returns the runner for a model's format. Without `buckets`, it has those of the file."""
-    file = loader.binding.file
-    chosen = Buckets(file.buckets if buckets is None else buckets, loader.binding)
-    if isinstance(file.source, OnnxSource):
-        return GraphRunner(loader, chosen, is_deterministic)
-    return Specializations(loader, chosen)
 
 
 @cache

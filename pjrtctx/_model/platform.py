@@ -146,10 +146,9 @@ class Platform:
             trust_native: Whether to run a bundle's native code, which can do whatever any program
                 can. Otherwise the bundle is compiled again.
             function: The function to load, from a file that has several.
-            buckets: For some symbolic dimensions, the only sizes to compile, as in
-                `{"sequence_length": [16, 32, 64]}`. For an ONNX model these are the bounds of its
-                ranges. For any other, inputs are padded with zeros up to the next one, and results
-                are cut back. The default is what a bundle has stored.
+            buckets: For some symbolic dimensions, the bounds of the ranges to compile, as in
+                `{"sequence_length": [16, 32, 64]}`. They never change a result. The default is
+                what a bundle has stored.
 
         Returns:
             The Model.
@@ -163,7 +162,8 @@ class Platform:
         from pjrtctx._formats.model_file import Request
         from pjrtctx._model.binding import Binding
         from pjrtctx._model.loader import Loader
-        from pjrtctx._model.model import Model, runner_for
+        from pjrtctx._model.model import Model
+        from pjrtctx._model.runner import Runner
 
         compiler = self._compiler(callbacks, device, devices, options)
         path = files.to_read(path, "the model")
@@ -174,9 +174,7 @@ class Platform:
             binding = Binding(path, request, weights, _positions(donate))
         with files.reading(path):
             binding.require(self.target)
-        return Model(
-            runner_for(Loader(binding, compiler, self._store, trust_native is True), buckets)
-        )
+        return Model(Runner(Loader(binding, compiler, self._store, trust_native is True), buckets))
 
     def load_weights(self, source: Any, device: Device | int | None = None) -> dict[str, Buffer]:
         """Copies every tensor of a checkpoint to a device, for code that needs them as Buffers.

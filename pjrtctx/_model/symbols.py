@@ -3,26 +3,17 @@
 import ast
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial, reduce
 from typing import Any
 
+from pjrtctx._compiler.contract import Term, evaluate
 from pjrtctx._types.errors import ArgumentError
 from pjrtctx._types.spec import ANY_RANK, Name, TensorSpec
 
 MAX_SIZE = 2**31 - 1  # a program holds a size in an int32
 MAX_EXPRESSION = 500  # characters
-
-_OPERATORS: dict[Any, Callable[..., int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.USub: operator.neg,
-    ast.Mult: operator.mul,
-    ast.Pow: lambda base, power: base ** min(abs(power), 64),
-    "floordiv": operator.floordiv,
-    "mod": operator.mod,
-    "max": max,
-    "min": min,
-}
+MAX_POWER = 8
 
 
 def any_in(specs: Iterable[TensorSpec]) -> bool:
@@ -60,29 +51,46 @@ def check_size(name: str, value: Any) -> None:
 def _size(size: int | str, spec: TensorSpec, dims: Mapping[str, int]) -> int:
     if size in ("?", *ANY_RANK):
         raise ArgumentError(f"{spec} has a size without a name, which only an argument can give")
+    return value_of(size, dims) if isinstance(size, str) else size
+
+
+def value_of(size: str, dims: Mapping[str, int]) -> int:
     if isinstance(size, Name):
         return operator.index(dims[size])
     try:
-        text = str(size)[:MAX_EXPRESSION].replace("^", "**")
-        return _evaluate(ast.parse(text, mode="eval").body, dims)
-    except (SyntaxError, KeyError, TypeError, ValueError, ArithmeticError) as error:
-        raise ArgumentError(f"cannot work out {spec} for {dict(dims)}: {error}") from None
-
-
-def _evaluate(node: ast.expr, dims: Mapping[str, int]) -> int:
-    match node:
-        case ast.Constant(int(value)):
-            pass
-        case ast.Name(name):
-            value = operator.index(dims[name])
-        case ast.BinOp(left, op, right):
-            value = _OPERATORS[type(op)](_evaluate(left, dims), _evaluate(right, dims))
-        case ast.UnaryOp(op, operand):
-            value = _OPERATORS[type(op)](_evaluate(operand, dims))
-        case ast.Call(ast.Name(name), operands):
-            value = _OPERATORS[name](*(_evaluate(each, dims) for each in operands))
-        case _:
-            raise ValueError("not an expression of sizes")
-    if abs(value) > MAX_SIZE:
-        raise OverflowError(f"a size is over {MAX_SIZE}")
+        terms: list[Term] = []
+        text = size[:MAX_EXPRESSION].replace("^", "**")
+        last = _add_terms(terms, list(dims), ast.parse(text, mode="eval").body)
+        value = int(evaluate(terms, list(map(operator.index, dims.values())))[last])
+        if abs(value) > MAX_SIZE:
+            raise OverflowError(f"it is over {MAX_SIZE}")
+    except (SyntaxError, TypeError, ValueError, ArithmeticError) as error:
+        raise ArgumentError(f"cannot work out the size {size} for {dict(dims)}: {error}") from None
     return value
+
+
+def _add_terms(terms: list[Term], names: list[str], node: ast.expr) -> int:
+    """Appends the terms of an expression, and returns the index of its value."""
+
+    def add(operation: str, *operands: int) -> int:
+        terms.append(Term(operation, operands))
+        return len(terms) - 1
+
+    inner = partial(_add_terms, terms, names)
+    match node:
+        case ast.Constant(int(number)):
+            return add("number", number)
+        case ast.Name(name):
+            return add("size", names.index(name))
+        case ast.UnaryOp(ast.USub(), operand):
+            return add("mul", add("number", -1), inner(operand))
+        case ast.BinOp(left, ast.Sub(), right):
+            return add("add", inner(left), inner(ast.UnaryOp(ast.USub(), right)))
+        case ast.BinOp(left, ast.Add() | ast.Mult() as how, right):
+            return add("add" if isinstance(how, ast.Add) else "mul", inner(left), inner(right))
+        case ast.BinOp(ast.Name() | ast.Call() as base, ast.Pow(), ast.Constant(int(power))):
+            if ast.dump(base).count("Pow") < 3 and 0 < power <= MAX_POWER:
+                return reduce(partial(add, "mul"), [inner(base)] * power)
+        case ast.Call(ast.Name("floordiv" | "mod" | "max" | "min" as name), operands):
+            return add(name, *map(inner, operands))
+    raise ValueError("it is not an expression of sizes")

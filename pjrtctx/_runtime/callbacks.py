@@ -18,7 +18,7 @@ from pjrtctx._runtime import arguments
 from pjrtctx._runtime.interrupts import interruptibly
 from pjrtctx._types.dtypes import Array
 from pjrtctx._types.errors import ArgumentError, ExecutionError
-from pjrtctx._types.spec import TensorSpec, describe
+from pjrtctx._types.spec import TensorSpec, corner, describe
 
 if TYPE_CHECKING:
     from pjrtctx._runtime.sharded import Placement
@@ -59,10 +59,24 @@ class _BoundSite:
         self._widens = any(widened(s.dtype) != s.dtype for s in (*site.operands, *site.results))
 
     def call(self, operands: list[Array]) -> list[Array]:
-        results = self._site.results
+        """The function sees only the real part of each array."""
+        if not self._site.is_padded:
+            return self._call(operands, self._site.results)
+        *arrays, sizes = operands
+        rest, specs = iter(sizes.tolist()), self._site.results
+        arrays = [x[corner(tuple(next(rest) for _ in x.shape))].copy() for x in arrays]
+        real = [spec._replace(shape=tuple(next(rest) for _ in spec.shape)) for spec in specs]
+        results = self.zeros()
+        for whole, part in zip(results, self._call(arrays, real), strict=True):
+            whole[corner(part.shape)] = part
+        return results
+
+    def _call(self, operands: list[Array], results: Sequence[TensorSpec]) -> list[Array]:
         if self._widens:
             specs = self._site.operands
-            operands = [a.astype(s.dtype, copy=False) for a, s in zip(operands, specs, strict=True)]
+            operands = [
+                a.astype(s.dtype, copy=False) for a, s in zip(operands, specs, strict=False)
+            ]
         returned = self._function(*operands)
         if not results:
             return []

@@ -82,7 +82,6 @@ class Executable:
         if info.sites:
             way = placements[len(self.inputs)] if placements else None
             launcher = CallingLauncher(launcher, client, devices, info.sites, callbacks, way)
-        self._is_pure = not info.sites and not self._donated
         self._kernel_calls = info.kernel_calls
         self._start: Launch[tuple[Buffer, ...]] = launcher.start
         self._run: Launch[tuple[Array, ...]] = launcher.run

@@ -20,6 +20,7 @@ from pjrtctx._runtime.executable import Executable
 from pjrtctx._runtime.source import Recipe
 from pjrtctx._types.dtypes import Array, DType
 from pjrtctx._types.options import CompileOptions
+from pjrtctx._types.spec import corner
 
 Shape = tuple[int, ...]
 
@@ -67,11 +68,6 @@ class PaddedBuffer(Buffer):
 
     def _unpin(self) -> None:
         self._exported[0]._unpin()
-
-
-@lru_cache(MAX_REMEMBERED)
-def corner(shape: Shape) -> Any:
-    return *map(slice, shape), ...
 
 
 def unwrapped(buffer: Buffer) -> Buffer:

@@ -52,10 +52,14 @@ class StableHloSource:
 
     @cached_property
     def digest(self) -> str:
-        return digest(records.encode(self._entry).encode(), self._encoded()).hex()
+        return digest(records.encode(self.entry).encode(), self._encoded()).hex()
 
     def recipe(self) -> Recipe:
-        return Recipe(f"{JOBS}:as_it_is", self._screened(), records.encode(self._entry))
+        return Recipe(f"{JOBS}:as_it_is", self._screened(), records.encode(self.entry))
+
+    def through(self, front_end: str, choices: str) -> Compilable:
+        """Returns the source that another front end makes of this one."""
+        return _Rewritten(self, front_end, choices)
 
     def signature(self) -> Signature:
         return self._remembered("signature", Signature)
@@ -63,11 +67,16 @@ class StableHloSource:
     def survey(self) -> Survey:
         return self._remembered("contents", Survey)
 
+    def exact_operations(self) -> tuple[str, ...]:
+        """Returns the operations that have a symbolic size, and no rule for one that varies."""
+        job = "pjrtctx._graph.stablehlo.lowering:exact_operations"
+        return records.decode(tuple[str, ...], helper.call(job, self._screened(), self.entry)[0])
+
     def portable(self) -> bytes:
         return self._ask("portable")
 
     @property
-    def _entry(self) -> Entry:
+    def entry(self) -> Entry:
         return Entry(isinstance(self.code, str), self.function, self.platform_index)
 
     def _encoded(self) -> bytes:
@@ -89,8 +98,22 @@ class StableHloSource:
             return False
 
     def _ask(self, question: str) -> bytes:
-        return helper.call(f"{JOBS}:ask", question, self._screened(), self._entry)[0]
+        return helper.call(f"{JOBS}:ask", question, self._screened(), self.entry)[0]
 
     def _remembered(self, question: str, kind: type[T]) -> T:
         key = Cache.key(question, {"program": self.digest})
         return records.decode(kind, self.cache.remember(key, lambda: self._ask(question)))
+
+
+@dataclass(frozen=True)
+class _Rewritten:
+    source: StableHloSource
+    front_end: str
+    choices: str
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(*map(str.encode, (self.source.digest, self.front_end, self.choices))).hex()
+
+    def recipe(self) -> Recipe:
+        return Recipe(self.front_end, self.source.recipe().program, self.choices)

@@ -13,9 +13,9 @@ from pjrtctx._drivers.device import Device
 from pjrtctx._files import paths as files
 from pjrtctx._formats.model_file import Request
 from pjrtctx._model.binding import Binding
-from pjrtctx._model.graph.catalogue import program_count
 from pjrtctx._model.loader import Loader
-from pjrtctx._model.model import runner_for
+from pjrtctx._model.plans.catalogue import program_count
+from pjrtctx._model.runner import Runner
 from pjrtctx._process.progress import progress
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
@@ -160,7 +160,7 @@ def _compile(
     )
     memory, summaries = backend.devices[0].memory, []
     try:
-        runner = runner_for(Loader(binding, compiler, None), buckets)
+        runner = Runner(Loader(binding, compiler, None), buckets)
         for shapes in runner.buckets.every_call(dims)[0]:
             summaries += [summary(each.program) for each in runner.prepare(shapes, keep=True)]
     except errors.CompileError as error:

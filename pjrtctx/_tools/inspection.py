@@ -11,10 +11,11 @@ from pjrtctx._formats.model_file import Request
 from pjrtctx._formats.onnx.source import OnnxSource
 from pjrtctx._graph.planning import kinds, planner
 from pjrtctx._model.binding import Binding
-from pjrtctx._model.graph.catalogue import program_count
-from pjrtctx._model.graph.setting import Policy, policy_for
+from pjrtctx._model.plans.catalogue import program_count
+from pjrtctx._model.plans.setting import MODULE, Policy, policy_for
 from pjrtctx._model.platform import Platform
 from pjrtctx._runtime.linker import Linker
+from pjrtctx._runtime.source import StableHloSource
 from pjrtctx._types.errors import Error
 from pjrtctx._types.spec import TensorSpec
 from pjrtctx._types.tree import dotted, leaves
@@ -39,8 +40,8 @@ def inspect(
     Returns:
         A report that can be written as JSON. It has the `format`, `inputs`, `outputs`, `weights`
         and `operations`, and `can_run` with a list of `obstacles`. `taps` are the custom calls that
-        have no handler and return nothing. An ONNX model's `plan` lists its steps, each with how
-        it `runs`, the reason for its cut, and the nodes in it that need exact sizes.
+        have no handler and return nothing. The `plan` lists the model's steps, each with how it
+        `runs`, the reason for its cut, and the operations in it that need exact sizes.
 
     Raises:
         LoadError: The file cannot be read, or the weights do not fit it.
@@ -76,16 +77,21 @@ def inspect(
         "custom_calls": list(survey.calls),
         "taps": [name for name in unresolved if name in survey.taps],
         "operations": dict(sorted(survey.operations.items(), key=lambda item: -item[1])),
-        "plan": _plan(file.source, platform.target)
-        if isinstance(file.source, OnnxSource) and not file.obstacle
-        else [],
+        "plan": [] if file.obstacle else _plan(binding, platform.target, unresolved),
         "platform": platform.target,
         "can_run": not obstacles,
         "obstacles": obstacles,
     }
 
 
-def _plan(source: OnnxSource, target: str) -> list[dict[str, Any]]:
+def _plan(binding: Binding, target: str, callbacks: list[str]) -> list[dict[str, Any]]:
+    if isinstance(source := binding.file.source, StableHloSource):
+        exact = list(source.exact_operations()) if binding.is_symbolic else []
+        exact = [name for name in exact if name.removeprefix("@") not in callbacks]
+        exact += ["sharding"] * (binding.is_symbolic and binding.file.device_count > 1)
+        about = {"kind": "stage", "name": MODULE, "runs": Policy.COMPILED.value, "reason": ""}
+        return [about | {"exact_sizes": exact}]
+    assert isinstance(source, OnnxSource)
     model, policy = source.model, policy_for(target)
     return [
         {

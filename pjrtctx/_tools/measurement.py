@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from pjrtctx._files.paths import as_path, writing
-from pjrtctx._model.graph.run import STEP_SECONDS
 from pjrtctx._model.model import Model
+from pjrtctx._model.plans.run import STEP_SECONDS
 from pjrtctx._model.platform import Platform
 from pjrtctx._process import jax_internals
 from pjrtctx._process.phases import Span, phase, recording

@@ -1,7 +1,8 @@
 """Descriptions of arrays and of a program's inputs and outputs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from pjrtctx._types.dtypes import DType
 
@@ -51,3 +52,9 @@ class Tiling(NamedTuple):
 def describe(shape: Sequence[int | str], dtype: DType) -> str:
     """Such as `float32[2, 3]`."""
     return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+@lru_cache(1024)
+def corner(shape: tuple[int, ...]) -> Any:
+    """Returns the index of the part of an array that starts it, and has this shape."""
+    return *map(slice, shape), ...

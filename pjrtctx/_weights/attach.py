@@ -76,9 +76,9 @@ class BoundWeights:
         """Returns an Executable. `names` has the model's name for the input at each position."""
         info, plan = compiled.info, compiled.info.plan
         free = [name for at, name in sorted(names.items()) if at not in self.weights]
-        inputs = info.signature.inputs
-        if free:
-            inputs = tuple(s._replace(name=name) for s, name in zip(inputs, free, strict=True))
+        own = info.signature.inputs
+        named = (spec._replace(name=name) for spec, name in zip(own, free, strict=False))
+        inputs = (*named, *own[len(free) :])
         info = replace(info, signature=info.signature._replace(inputs=inputs))
         placements = layouts.placements(info, self.devices)
         splits = placements[len(inputs) + bool(info.sites) :][: len(plan.inputs)]

@@ -19,9 +19,9 @@ from pjrtctx._formats.model_file import Request
 from pjrtctx._formats.onnx import variants
 from pjrtctx._formats.onnx.source import OnnxSource
 from pjrtctx._model.binding import Binding
-from pjrtctx._model.graph.runner import GraphRunner
 from pjrtctx._model.loader import Loader
-from pjrtctx._model.model import Model, runner_for, waiters
+from pjrtctx._model.model import Model, waiters
+from pjrtctx._model.runner import Runner
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._targets.system import logger
 from pjrtctx._types.errors import ArgumentError, Error, ExecutionError, LoadError
@@ -216,7 +216,7 @@ class InferenceSession:
 
     @cached_property
     def _caches(self) -> dict[str, str]:
-        return cast(GraphRunner, self._model._runner).plan.caches()
+        return self._model._runner.plan.caches()
 
     def _setting(self, kind: str) -> dict[str, Any]:
         return getattr(self._sess_options, f"_{kind}", {})
@@ -281,7 +281,7 @@ class InferenceSession:
                 compiler = platform._compiler(None, device, None, options)
                 compiler = replace(compiler, own_cache=self._request.cache)
                 loader = Loader(binding, compiler, platform._store)
-                self._variants[key] = Model(runner_for(loader, self._buckets, is_steady))
+                self._variants[key] = Model(Runner(loader, self._buckets, is_steady))
             return self._variants[key]
 
     def _described(self, name: str) -> NodeArg:

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -19,7 +18,7 @@ ROWS = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 64"), np.float32)
 
 
 def layer(ws, x):
-    return {"rows": jnp.tanh(x @ ws["w"]), "total": x.sum(axis=0), "same size": x.sum(axis=0)[:8]}
+    return {"rows": jnp.tanh(x @ ws["w"]), "total": x.sum(axis=0), "mean": x.mean(axis=0)}
 
 
 @pytest.fixture
@@ -35,6 +34,7 @@ def load(platform, tmp_path):
 def compiles(monkeypatch):
     """The shapes of each compile's last input. Nothing comes from the cache."""
     shapes = []
+    monkeypatch.setattr("pjrtctx._model.plans.improver.Improver.look", lambda self: None)
     before_each_compile(monkeypatch, lambda spec: shapes.append(spec.shapes[-1]))
     monkeypatch.setattr("pjrtctx._runtime.cache.Cache.get", lambda *args: None)
     return shapes
@@ -54,30 +54,10 @@ def test_any_size_gives_the_results_of_an_exact_compile(platform, load, compiles
         assert_is_right(model.run(x := floats(n, 64)), x)
         assert_is_right(results := model(*model.put(platform.put(x))), x)
         assert isinstance(results["rows"], pjrtctx.Buffer)
-    assert compiles[3:] == [(17, 64), (18, 64)]
+    assert compiles[3:] == [(17, 64)]
 
 
-@pytest.mark.parametrize(
-    ("n", "buckets"), [(3, BUCKETS), (4, BUCKETS), (13, BUCKETS), (5, {"n": [8]})]
-)
-def test_padding_that_changes_a_result_warns_once(load, n, buckets):
-    model = load(lambda ws, x: (x * 2, (x @ ws["w"]).mean(axis=0)), buckets=buckets)
-    with pytest.warns(RuntimeWarning, match=r"dimension 'n' changes the output 'result.1'"):
-        model.run(floats(n, 64))
-    model.run(floats(2, 64))
-
-
-def test_a_first_call_with_zeros_does_not_hide_what_padding_does(load):
-    model = load(lambda ws, x: (x @ ws["w"]).mean(axis=0), buckets=BUCKETS)
-    with pytest.warns(RuntimeWarning, match="padding the dimension 'n' changes"):
-        model.run(np.zeros((5, 64), np.float32))
-
-
-def test_what_cannot_be_cut_back_is_named(load):
-    with pytest.raises(
-        ArgumentError, match="axis 0 of the output 'result' depends on the dimension 'n'"
-    ):
-        load(lambda ws, x: (x @ ws["w"])[::2])
+def test_an_unknown_dimension_is_named(load):
     with pytest.raises(ArgumentError, match=r"no symbolic dimension 'm' .* are: n"):
         load(buckets={"m": [1]})
 
@@ -88,16 +68,6 @@ def test_a_bundle_starts_with_its_buckets_and_no_compile(platform, load, tmp_pat
     model = platform.load(tmp_path / "b", trust_native=True).specialize()
     assert_is_right(model.run(x := floats(5, 64)), x)
     assert compiles == []
-
-
-def test_a_model_that_keeps_compiling_suggests_buckets_once(load):
-    model = load(lambda ws, x: x + ws["w"][0], buckets=None)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for n in range(3, 15):
-            model.run(floats(n, 64))
-    (warning,) = caught
-    assert "buckets={'n': [4, 8, 16]}" in str(warning.message)
 
 
 def test_threads_share_a_compile_and_a_ready_bucket_waits_for_no_other(load, compiles, monkeypatch):
@@ -112,7 +82,7 @@ def test_threads_share_a_compile_and_a_ready_bucket_waits_for_no_other(load, com
         release.set()
     for n, future in enumerate(futures, 9):
         assert_is_right(future.result(), floats(n, 64))
-    assert compiles.count((16, 64)) == 1
+    assert len(compiles) == 2
 
 
 def test_a_run_does_not_wait_for_another_threads(platform, load, choice):

@@ -7,6 +7,7 @@ from fuzz.generator import program
 from fuzz.graph import case
 from fuzz.layers import layer_case
 from fuzz.runner import difference
+from fuzz.symbolic import symbolic_case
 
 
 def save(folder, failing):
@@ -18,6 +19,11 @@ def save(folder, failing):
 
 
 def attempt(runner, seed, folder):
+    if seed % 10 == 5:  # these have symbolic sizes, and are not shrunk
+        if finding := runner.check(tried := symbolic_case(seed // 10)):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "model.jaxexport").write_bytes(tried.export)
+        return finding
     results = program(seed) if seed % 10 else None  # every tenth is a layer
     tried = case(results) if results else layer_case(seed // 10)[0]
     if finding := runner.check(tried):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fuzz.graph import case, in_order, widened
+from fuzz.symbolic import SymbolicCase, symbolic_difference
 from pjrtctx import CompileOptions, Context, Error
 
 PATIENCE_SECONDS = 60
@@ -14,6 +15,8 @@ PATIENCE_SECONDS = 60
 
 def difference(platform, folder, program, **options):
     """What is wrong with the results of a `Case`, or None."""
+    if isinstance(program, SymbolicCase):
+        return symbolic_difference(platform, folder, program)
     (path := Path(folder, "model.mlir")).write_text(program.text)
     if platform.target != "cpu":
         options["matmul_precision"] = "highest"

@@ -19,8 +19,8 @@ def executor(request, monkeypatch, _waiting_for_programs):
 @pytest.fixture
 def impatient(monkeypatch):
     """Any saving at all is worth a compile in the background, and every call looks for one."""
-    monkeypatch.setattr("pjrtctx._model.graph.improver.STAKE", 0)
-    monkeypatch.setattr("pjrtctx._model.graph.improver.LOOKS", (0, 0))
+    monkeypatch.setattr("pjrtctx._model.plans.improver.STAKE", 0)
+    monkeypatch.setattr("pjrtctx._model.plans.improver.LOOKS", (0, 0))
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from support import executables, floats
 import pjrtctx
 from pjrtctx import ExecutionError
 from pjrtctx._graph.planning import planner
-from pjrtctx._model.graph.run import Run
+from pjrtctx._model.plans.run import Run
 
 X = floats(5, 4)
 

@@ -88,7 +88,7 @@ def test_one_call_starts_neither_a_thread_nor_a_process(layer):
 def test_a_process_may_end_while_it_compiles(layer):
     code = """
         import sys, numpy as np, pjrtctx.onnx
-        from pjrtctx._model.graph import improver
+        from pjrtctx._model.plans import improver
         improver.STAKE = 0
         session = pjrtctx.onnx.InferenceSession(sys.argv[1])
         print([session.run(None, {"x": np.zeros((3, 256), "f")})[0].sum() for _ in range(999)][-1])

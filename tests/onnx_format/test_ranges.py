@@ -143,7 +143,7 @@ def test_a_model_works_where_no_thread_can_start(cpu, mean, monkeypatch):
 
 
 def test_another_thread_never_sees_a_launcher_that_ignores_the_shape(cpu, written, monkeypatch):
-    from pjrtctx._model.graph.library import Library
+    from pjrtctx._model.plans.library import Library
 
     path = written("g (float[6] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }")
     model, seen = cpu.load(path), []

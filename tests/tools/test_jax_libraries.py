@@ -112,8 +112,21 @@ def test_optax_steps_match_jaxs(cpu, tmp_path, make):
         return optax.apply_updates(params, updates), moments, loss
 
     ours = theirs = params, optimizer.init(params)
-    export.save(jax.jit(step, donate_argnums=(0, 1)), tmp_path / "m", *ours, IDS)
+    export.save(jax.jit(step, donate_argnums=(0, 1)), tmp_path / "m", *ours, SPEC)
     model = cpu.load(tmp_path / "m")
-    for _ in range(3):
-        (*ours, actual), (*theirs, expected) = model(*ours, IDS), step(*theirs, IDS)
+    for ids in np.array_split(np.tile(IDS, (7, 1)), [4, 8, 11]) * 2:  # the last batches are short
+        (*ours, actual), (*theirs, expected) = model(*ours, ids), step(*theirs, ids)
         np.testing.assert_allclose(actual, expected, rtol=1e-3)
+    assert len(model._runner.programs()) <= 3
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("make", MODELS)
+def test_one_program_serves_every_size_within_the_buckets(cpu, tmp_path, monkeypatch, make):
+    monkeypatch.setenv("PJRTCTX_POISON_PADDING", "all")
+    function, weights, _ = make()
+    export.save(function, tmp_path / "m", weights, SPEC, weights="model")
+    model = cpu.load(tmp_path / "m", buckets={"batch": [2], "length": [5]})
+    for ids in (IDS[:1, :1], IDS, IDS[:, :3], IDS[:1]):
+        np.testing.assert_allclose(model.run(ids), function(weights, ids), atol=1e-5)
+    assert len(model._runner.programs()) == 1

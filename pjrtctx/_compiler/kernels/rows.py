@@ -75,6 +75,21 @@ def softmax_input(result: Value) -> Value | None:
     return found["x"] if matches else None
 
 
+def mask_softmax_once(result: Value) -> None:
+    """Replaces the masks on a softmax's two reductions by one on its input, as ONNX's has."""
+    if not _has_rows(result) or not (found := _SOFTMAX.match(result)):
+        return
+    top = _reduced(_per_row(found["top"]), "LARGEST", result)
+    total = _reduced(_per_row(found["total"]), "SUM", result)
+    if top is None or total is None:
+        return
+    last = [result.type.rank - 1]
+    (x, sizes), (terms, others) = live.masks(top, last, -math.inf), live.masks(total, last, 0)
+    if sizes and sizes == others and (x, terms) == (found["x"], found["terms"]):
+        terms.owner.operands[0].owner.operands[0] = top
+        total.replace_all_uses_with(terms)
+
+
 def rewrite_softmax(op: Operation, constants: ConstantAnalysis) -> None:
     if op.result not in constants and (x := softmax_input(op.result)) is not None:
         _replace(op, "softmax", _fields(x), x, [])

@@ -12,7 +12,7 @@ from pjrtctx._compiler.ir.constants import CONTROL_FLOW
 from pjrtctx._compiler.ir.function import edit
 from pjrtctx._compiler.ir.mlir import Module, Operation, Value, ir, sdy
 from pjrtctx._compiler.legalize import entry, first_device
-from pjrtctx._compiler.sites import HOST_HANDLER, Site, widened
+from pjrtctx._compiler.sites import HOST_HANDLER, PADDED, Site, widened
 from pjrtctx._types.dtypes import BY_DTYPE
 from pjrtctx._types.errors import CompileError
 
@@ -111,6 +111,7 @@ class _Binder:
             tuple(entry.spec(f"operand {n} of {name}", v.type) for n, v in enumerate(operands)),
             tuple(entry.spec(f"result {n} of {name}", type) for n, type in enumerate(types)),
             ordered,
+            PADDED in op.attributes,
         )
         operands = [run, *(mlir.convert(v, _whole_bytes(v.type)) for v in operands)]
         types = [*[run.type] * ordered, *map(_whole_bytes, types)]

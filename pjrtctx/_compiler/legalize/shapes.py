@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pjrtctx._compiler.ir import mlir
 from pjrtctx._compiler.ir.function import edit
-from pjrtctx._compiler.ir.mlir import Module, Type, ir, stablehlo, xla
+from pjrtctx._compiler.ir.mlir import Module, Operation, Type, ir, stablehlo, xla
 from pjrtctx._types.errors import ArgumentError, CompileError
 
 # JAX's own assertions name the constraint that failed.
@@ -15,12 +15,9 @@ _ASSERTION = re.compile(r"Input shapes do not match.*?(?=\s*Please see|\n|$)")
 
 def specialize(module: Module, shapes: Sequence[Sequence[int]]) -> Module:
     _check_bounds(module, shapes)
-    _drop_bounds(module)
+    drop_bounds(module)
     for op in mlir.walk(module, "stablehlo.composite"):  # whose callee would not be refined
-        with ir.InsertionPoint(op):
-            callee, types = op.attributes["decomposition"], mlir.types(op.results)
-            call = mlir.create("func.call", list(op.operands), types, callee=callee)
-        mlir.replace(op, list(call.results))
+        open_composite(op)
     with edit(mlir.functions(module)["main"]) as main, main.at_start():
         for shape in shapes:  # each goes from the front to the back
             symbolic, attributes = main.inputs[0].type, main.input_attributes[0]
@@ -41,7 +38,18 @@ def specialize(module: Module, shapes: Sequence[Sequence[int]]) -> Module:
     raise CompileError(f"the program cannot take the shapes {shapes}: {words}")
 
 
-def _bounds(type: Type) -> list[int]:
+def open_composite(op: Operation) -> None:
+    """Replaces a composite by the CHLO operation that it stands for, or else by a call."""
+    name, types = op.attributes["name"].value, mlir.types(op.results)
+    attributes = {each.name: each.attr for each in mlir.attribute(op, "composite_attributes") or ()}
+    if name != "chlo.erf" and (name != "chlo.top_k" or "k" not in attributes):
+        name, attributes = "func.call", {"callee": op.attributes["decomposition"]}
+    with ir.InsertionPoint(op):
+        opened = mlir.create(name, list(op.operands), types, **attributes)
+    mlir.replace(op, list(opened.results))
+
+
+def bounds(type: Type) -> list[int]:
     """The bound of each axis, which is negative for an axis that has none."""
     encoding = getattr(type, "encoding", None)
     is_bounded = encoding is not None and stablehlo.TypeExtensions.isinstance(encoding)
@@ -51,7 +59,7 @@ def _bounds(type: Type) -> list[int]:
 def _check_bounds(module: Module, shapes: Sequence[Sequence[int]]) -> None:
     inputs = mlir.body(mlir.functions(module)["main"]).arguments
     for position, (value, shape) in enumerate(zip(inputs, shapes, strict=True)):
-        for axis, (size, bound) in enumerate(zip(shape, _bounds(value.type), strict=False)):
+        for axis, (size, bound) in enumerate(zip(shape, bounds(value.type), strict=False)):
             if 0 <= bound < size:
                 raise ArgumentError(
                     f"axis {axis} of input {position} has the size {size}, "
@@ -59,12 +67,12 @@ def _check_bounds(module: Module, shapes: Sequence[Sequence[int]]) -> None:
                 )
 
 
-def _drop_bounds(module: Module) -> None:
+def drop_bounds(module: Module) -> None:
     """Refinement leaves a bounded type dynamic."""
     for op in mlir.walk(module):  # inner ones first, so a function follows its body
         blocks = [block for region in op.regions for block in region]
         for value in (*op.results, *(each for block in blocks for each in block.arguments)):
-            if _bounds(value.type):
+            if bounds(value.type):
                 value.set_type(ir.RankedTensorType.get(value.type.shape, value.type.element_type))
         if op.name == "func.func":
             values = blocks[0].arguments, mlir.terminator(blocks[0]).operands

@@ -5,7 +5,7 @@ from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation, ir
 
 
-def apply(main: Operation, constants: ConstantAnalysis) -> None:
+def apply(main: Operation, constants: ConstantAnalysis | None = None) -> None:
     for loop in mlir.walk(main, "stablehlo.while"):  # inner ones first
         condition, body = mlir.body(loop, 0), mlir.body(loop, 1)
         returned = list(mlir.terminator(body).operands)

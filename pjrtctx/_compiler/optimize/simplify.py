@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from pjrtctx._compiler.ir import arrays, mlir
-from pjrtctx._compiler.ir.constants import ConstantAnalysis, operations_in_order
+from pjrtctx._compiler.ir.constants import ConstantAnalysis, drop_unused, operations_in_order
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
-from pjrtctx._compiler.kernels import rows
+from pjrtctx._compiler.kernels import live, rows
 
 _FOLDED: dict[str, Callable[..., Any]] = {
     "stablehlo.convert": operator.pos,
@@ -28,6 +28,9 @@ def apply(main: Operation, constants: ConstantAnalysis) -> None:
             with ir.InsertionPoint(op):
                 if (simpler := rule(op)) is not None:
                     mlir.replace(op, [simpler])
+    drop_unused(main)
+    for op in mlir.walk(main, "stablehlo.divide"):
+        rows.mask_softmax_once(op.result)
 
 
 def _numbers(op: Operation) -> list[float] | None:
@@ -86,15 +89,18 @@ def _transpose(op: Operation) -> Value | None:
     top = mlir.producer(op.operands[0], "stablehlo.reduce")
     if top is None or rows.combination(top) != "LARGEST":
         return None
-    x, order = top.operands[0], [*arrays.listed(op, "permutation"), op.result.type.rank]
-    twins = (each for each in mlir.users(x) if each.name == op.name)
-    if arrays.listed(top, "dimensions") != order[-1:] or not any(
-        arrays.listed(each, "permutation") == order for each in twins
-    ):
+    order = [*arrays.listed(op, "permutation"), last := op.result.type.rank]
+    x, sizes = live.masks(top.operands[0], [last], -math.inf)
+    users = (each for each in mlir.users(x) if each.name == op.name)
+    twin = next((each for each in users if arrays.listed(each, "permutation") == order), None)
+    if arrays.listed(top, "dimensions") != [last] or twin is None or twin.block != top.block:
         return None
-    moved = mlir.recreate(op, [x], [arrays.shaped(x, [x.type.shape[axis] for axis in order])])
-    moved.attributes["permutation"] = arrays.integers(order)
-    return arrays.reduce(moved.result, "maximum", -math.inf, order[-1:])
+    with ir.InsertionPoint(twin if twin.is_before_in_block(top) else top):
+        twin.result.replace_all_uses_with(moved := arrays.transpose(x, order))
+    for size in sizes.values():
+        is_real = live.is_real(moved.type.shape, last, size)
+        moved = arrays.select(is_real, moved, arrays.filled(-math.inf, moved))
+    return arrays.reduce(moved, "maximum", -math.inf, [last])
 
 
 def _square(op: Operation) -> Value | None:

@@ -1,12 +1,13 @@
 """What a stage is asked to compile."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
+from pjrtctx._compiler.contract import EXACT as EXACT
+from pjrtctx._compiler.spec import Entry
 from pjrtctx._types.dtypes import DType
 
-EXACT = -1
 AT_NODE = "NODE "  # and a number, as the code of a CompileError for a node that has no static form
 
 
@@ -42,6 +43,17 @@ class Request(NamedTuple):
     def is_ranged(self) -> bool:
         return max(self.groups, default=EXACT) != EXACT
 
+    def shares(self, every: Sequence[Any]) -> Iterator[list[Any]]:
+        """Given something for each of the call's sizes, yields the part of each operand."""
+        rest = iter(every)
+        for operand in self.operands:
+            yield [next(rest) for _ in range(operand.size_count)]
+
+    def extents(self, groups: Sequence[int]) -> Iterator[list[int]]:
+        """Yields the room that each operand has, if the sizes vary in these groups."""
+        rooms = zip(self.sizes, self.bounds, groups, strict=True)
+        return self.shares([n if group == EXACT else bound for n, bound, group in rooms])
+
     def covers(self, sizes: Sequence[int]) -> bool:
         """Returns whether a call with the same operands is within its ranges."""
         for size, group, own, bound in zip(
@@ -68,3 +80,11 @@ class Choices(NamedTuple):
     weights: tuple[Operand, ...]  # with their whole shapes
     aliases: tuple[tuple[int, ...], ...]  # each donated input, with the output that it becomes
     poison: bool  # whether every node's padding is spoilt, for tests
+
+
+class RangedChoices(NamedTuple):
+    """The same for a StableHLO module. Its operands are the inputs that are not weights."""
+
+    entry: Entry
+    request: Request
+    poison: bool

@@ -51,6 +51,11 @@ class Step:
         return [at for at, each in enumerate(self.graph.inputs) if each.is_key]
 
     @cached_property
+    def arrays(self) -> list[int]:
+        """The other inputs, which a program takes."""
+        return [at for at, each in enumerate(self.graph.inputs) if not each.is_key]
+
+    @cached_property
     def appends(self) -> list[Append]:
         return [
             Append(self.inputs.index(past), self.outputs.index(present), axis)
@@ -58,8 +63,9 @@ class Step:
             if past in self.inputs and self.outputs.count(present) == 1
         ]
 
+    @cached_property
     def weights(self) -> dict[int, bool]:
-        """Returns the number of each of its weights, and whether a trace needs its values."""
+        """The number of each of its weights, and whether a trace needs its values."""
         nodes, stored = self.graph.nodes, self.model.constants
         stubs = {n: x for n in self.graph.free if isinstance(x := stored.get(n), Stub)}
         deciding = [name for node in nodes for name in schedule.known_operands(node)]

@@ -111,13 +111,19 @@ def ranged(array: Value, shape: Sequence[Dim]) -> Value:
     array = fitted(array, [extent if isinstance(n, Size) else n for n, extent in pairs])
     if not sizes.varies(*shape):
         return array
+    require_room(shape, array.shape)
+    return Ranged(jnp.asarray(array), tuple(shape))
+
+
+def require_room(shape: Sequence[Dim], extents: Sequence[int]) -> None:
+    """Makes sure that the sizes are within their extents, and that those waste little."""
+    pairs = list(zip(shape, extents, strict=True))
     for size, extent in pairs:
         sizes.require(0 <= size <= extent)
-    if array.size > ROOMY:
+    if math.prod(extents) > ROOMY:
         real = (extent if sizes.is_counted(n) else sizes.hint(n) for n, extent in pairs)
-        if any(map(sizes.is_counted, shape)) or array.size > MAX_WASTE * math.prod(real):
+        if any(map(sizes.is_counted, shape)) or math.prod(extents) > MAX_WASTE * math.prod(real):
             raise NeedsExact(sizes.sources(shape))
-    return Ranged(jnp.asarray(array), tuple(shape))
 
 
 def padded(x: Value) -> Value:
@@ -146,7 +152,7 @@ def filled(x: Value, padding: Any, axes: Iterable[int] | None = None) -> Value:
     listed = range(x.ndim) if axes is None else sorted(axis % x.ndim for axis in axes)
     array, fill = x.array, jnp.asarray(padding, x.dtype)
     for axis in (axis for axis in listed if isinstance(x.shape[axis], Size)):
-        # _compiler/kernels/live.py knows this form by its uint32, which no ONNX Range has.
+        # _compiler/kernels/live.py knows this form by its uint32, which no model's own iota has.
         is_real = lax.iota(np.uint32, array.shape[axis]) < x.shape[axis].value.astype(np.uint32)
         mask = lax.broadcast_in_dim(is_real, array.shape, [axis])
         array = lax.select(mask, array, lax.broadcast(fill, array.shape))
@@ -218,4 +224,5 @@ def poisoned(x: Value) -> Value:
         return x
     kind = x.dtype.kind
     worst = True if kind == "b" else np.iinfo(x.dtype).max if kind in "iu" else np.nan
-    return Ranged(filled(x, jnp.asarray(worst).astype(x.dtype)), x.shape)
+    fill = np.array(worst, x.dtype) if kind in "iu" else jnp.asarray(worst).astype(x.dtype)
+    return Ranged(filled(x, fill), x.shape)

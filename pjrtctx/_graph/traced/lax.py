@@ -53,8 +53,14 @@ def block_matmul(*operands: Any) -> None:
 standardized = block_matmul
 
 
-def _windows(
-    x: Value, fill: Any, spans: Sequence[int], strides: Sequence[int], padding: Padding, spread: Any
+def windows(
+    x: Value,
+    fill: Any,
+    spans: Sequence[Dim],
+    strides: Sequence[int],
+    padding: Padding,
+    spread: Sequence[int],
+    mask: Callable[..., Value] = announced,
 ) -> tuple[Value, list[tuple[int, int]], list[Dim]]:
     """Returns the padded array and the static padding for a window over the last axes.
 
@@ -62,15 +68,19 @@ def _windows(
     """
     first, counts, masked = x.ndim - len(spans), [], []
     for at, (size, (before, after)) in enumerate(zip(x.shape[first:], padding, strict=True)):
+        sizes.require(spread[at] == 1 or size > 0)
         length = before + (size - 1) * spread[at] + 1 + after
         counts.append(sizes.clamped((length - spans[at]) // strides[at] + 1, 0))
         # Even a window that stays inside may be computed together with one that does not.
-        masked += [first + at] * (spans[at] > 1 or not sizes.is_same(after, 0))
+        masked += [first + at] * (not sizes.is_same(spans[at], 1) or not sizes.is_same(after, 0))
     if sizes.varies(*(before for before, _ in padding)):
-        sizes.require(set(spread) == {1})
-        x = movement.pad(x, [(0, 0)] * first + [(n, 0) for n, _ in padding], constant_values=fill)
-        padding = [(0, after) for _, after in padding]
-    return announced(x, fill, masked), [(n, sizes.bound(after)) for n, after in padding], counts
+        added = [before if sizes.varies(before) else 0 for before, _ in padding]
+        sizes.require(
+            all(gap == 1 for n, gap in zip(added, spread, strict=True) if sizes.varies(n))
+        )
+        x = movement.pad(x, [(0, 0)] * first + [(n, 0) for n in added], constant_values=fill)
+        padding = [(before - n, after) for n, (before, after) in zip(added, padding, strict=True)]
+    return mask(x, fill, masked), [(n, sizes.bound(after)) for n, after in padding], counts
 
 
 def conv_general_dilated(
@@ -86,7 +96,7 @@ def conv_general_dilated(
     if isinstance(x, Ranged):
         spans = [(k - 1) * d + 1 for k, d in zip(w.shape[2:], dilations, strict=True)]
         x.shape[1].__index__()
-        array, static, counts = _windows(x, 0, spans, strides, padding, spread or [1] * len(spans))
+        array, static, counts = windows(x, 0, spans, strides, padding, spread or [1] * len(spans))
     y = lax.conv_general_dilated(
         array, w, strides, static, spread, dilations, feature_group_count=feature_group_count
     )
@@ -109,7 +119,7 @@ def pool(
     array, static, counts = x, padding, None
     if isinstance(x, Ranged):
         spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
-        array, static, counts = _windows(x, start, spans, strides, padding, [1] * len(spans))
+        array, static, counts = windows(x, start, spans, strides, padding, [1] * len(spans))
     y = lax.reduce_window(
         array,
         np.array(start, x.dtype),

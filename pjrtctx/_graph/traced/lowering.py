@@ -3,13 +3,12 @@
 import json
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pjrtctx._compiler.contract import MAX_PASSED, Contract
+from pjrtctx._compiler.contract import MAX_PASSED
 from pjrtctx._compiler.spec import CompileSpec, Lowered
 from pjrtctx._graph import interface, messages, passes
 from pjrtctx._graph.graph import Graph, Info, Model, Node
@@ -18,9 +17,9 @@ from pjrtctx._graph.traced.arrays import fitted, padded, ranged
 from pjrtctx._graph.traced.context import Trace
 from pjrtctx._graph.traced.translator import TRACED, Translator
 from pjrtctx._graph.values import Unknown, Value
-from pjrtctx._graph.varying import sizes, symbolic
+from pjrtctx._graph.varying import contracts, sizes, symbolic
 from pjrtctx._graph.varying.ledger import DATA, Ledger, NeedsExact
-from pjrtctx._graph.varying.sizes import Dim, Size
+from pjrtctx._graph.varying.sizes import Dim
 from pjrtctx._process import records
 from pjrtctx._tracing import lowering
 from pjrtctx._types.errors import CompileError
@@ -86,9 +85,7 @@ class _Attempt:
 
     def lowered(self) -> Lowered:
         request, spec = self._choices.request, self._spec
-        rooms = zip(request.sizes, request.bounds, self._groups, strict=True)
-        extents = self._shares([n if group == EXACT else bound for n, bound, group in rooms])
-        pairs = zip(request.operands, extents, strict=True)
+        pairs = zip(request.operands, request.extents(self._groups), strict=True)
         arrays = [(shape, each.dtype) for each, shape in pairs if each.role == "array"]
         arrays += [([MAX_PASSED], np.dtype(np.int32))] * request.is_ranged
         arrays += [(list(each.shape), each.dtype) for each in self._choices.weights]
@@ -111,23 +108,14 @@ class _Attempt:
             text = lowering.lower(jax.jit(main, keep_unused=True).trace(*abstract), self._platform)
         return Lowered(text, contract=self._contract, aliases=self._choices.aliases)
 
-    def _shares(self, every: Sequence[Dim]) -> Iterator[list[Dim]]:
-        """Yields the part of the call's sizes that belongs to each operand."""
-        rest = iter(every)
-        for operand in self._choices.request.operands:
-            yield [next(rest) for _ in range(operand.size_count)]
-
     def _run(self, traced: Iterator[Value]) -> list[Value]:
         choices, request = self._choices, self._choices.request
         arrays = iter([next(traced) for each in request.operands if each.role == "array"])
         ledger = Ledger(next(traced) if request.is_ranged else None)
-        every = [
-            now if group == EXACT else Size(ledger, {(ledger.size(group, now, bound),): 1})
-            for now, bound, group in zip(request.sizes, request.bounds, self._groups, strict=True)
-        ]
+        every = contracts.call_sizes(ledger, request, self._groups)
         inputs = [
             ranged(next(arrays), own) if each.role == "array" else _known(each, own)
-            for each, own in zip(request.operands, self._shares(every), strict=True)
+            for each, own in zip(request.operands, every, strict=True)
         ]
         weights = {
             number: _known(each, ()) if each.role == "literal" else array
@@ -139,29 +127,12 @@ class _Attempt:
         results = translator.run(self._model, inputs)
         counts = [n for each in results for n in each.shape if sizes.is_counted(n)]
         report = [jnp.asarray(trace.status), *(each.value for each in counts)]
-        self._contract = self._agreed(trace, translator.work, [each.shape for each in results])
+        shapes = [each.shape for each in results]
+        self._contract = contracts.agreed(
+            ledger, self._groups, shapes, translator.work, trace.checks, self._because
+        )
         needs_report = bool(counts or trace.checks)
         return [*map(padded, results), *([jnp.stack(report)] if needs_report else [])]
-
-    def _agreed(self, trace: Trace, work: Dim, shapes: Sequence[Any]) -> Contract:
-        ledger, places = trace.ledger, iter(range(1, 2**31))
-        outputs = [
-            [~next(places) if sizes.is_counted(n) else sizes.term_of(n, ledger) for n in shape]
-            for shape in shapes
-        ]
-        work = sizes.term_of(work, ledger)
-        returned = (at for shape in outputs for at in shape if at >= 0)
-        terms, moved = ledger.terms([*ledger.guards, *ledger.passed, *returned, work])
-        return Contract(
-            groups=self._groups,
-            terms=terms,
-            guards=tuple(moved[at] for at in ledger.guards),
-            passed=tuple(moved[at] for at in ledger.passed),
-            outputs=tuple(tuple(at if at < 0 else moved[at] for at in shape) for shape in outputs),
-            work=moved[work],
-            checks=tuple(trace.checks),
-            exact_because=self._because,
-        )
 
 
 def _known(operand: Operand, numbers: Sequence[Dim]) -> Value:

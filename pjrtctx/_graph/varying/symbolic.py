@@ -59,7 +59,7 @@ def objects(value: Value) -> Any:
     return value.items if isinstance(value, Symbolic) else value.astype(object)
 
 
-def _divided(a: Any, b: Any) -> Any:
+def divided(a: Any, b: Any) -> Any:
     """ONNX rounds towards zero."""
     return abs(a) // abs(b) * (1 if (a >= 0) == (b >= 0) else -1)
 
@@ -78,7 +78,7 @@ _WHOLE: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
-    "Div": _divided,
+    "Div": divided,
     "Mod": operator.mod,
     "Neg": operator.neg,
     "Abs": abs,

@@ -53,9 +53,10 @@ class Catalogue:
     apart: The numbers of the nodes that have turned out not to fit in its program.
     """
 
-    def __init__(self, loader: Loader, name: str, digest: str) -> None:
+    def __init__(self, loader: Loader, name: str) -> None:
         self._cache, self._name = loader.compiler.cache, PREFIX + name
-        self._key = Cache.key("catalogue", {"stage": name, "compiler": digest})
+        compiler = loader.compiler.key(loader.binding.file.source.digest)
+        self._key = Cache.key("catalogue", {"stage": name, "compiler": compiler})
         self._lock = threading.Lock()
         self.entries: tuple[Entry, ...] = ()
         self.apart: tuple[int, ...] = ()

@@ -13,11 +13,11 @@ from pjrtctx._graph.operators.table import Body
 from pjrtctx._graph.planning import planner
 from pjrtctx._graph.planning.schedule import COUNTING
 from pjrtctx._graph.planning.steps import Step
-from pjrtctx._model.graph.interpreting import Interpreted
-from pjrtctx._model.graph.run import Run
-from pjrtctx._model.graph.setting import Setting
-from pjrtctx._model.graph.stage import Stage
 from pjrtctx._model.loader import Loaded
+from pjrtctx._model.plans.interpreting import Interpreted
+from pjrtctx._model.plans.run import Run
+from pjrtctx._model.plans.setting import Setting
+from pjrtctx._model.plans.stage import Stage
 from pjrtctx._types.errors import CompileError
 
 

@@ -1,6 +1,5 @@
 """Runs one program of a stage: pads what goes in, cuts what comes out, and reads its checks."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,28 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from pjrtctx._compiler.contract import MAX_PASSED
+from pjrtctx._compiler.contract import MAX_PASSED, Contract
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._graph.planning.request import EXACT, Request
-from pjrtctx._model.graph.catalogue import Entry
-from pjrtctx._model.graph.contest import Contest
-from pjrtctx._model.graph.run import Run, require
 from pjrtctx._model.loader import Loaded, Loader
+from pjrtctx._model.plans.catalogue import Entry
+from pjrtctx._model.plans.contest import Contest
+from pjrtctx._model.plans.run import Run, require
+from pjrtctx._model.plans.setting import poison
 from pjrtctx._runtime import padded
 from pjrtctx._runtime.executable import Launch
 from pjrtctx._runtime.padded import PaddedBuffer
 from pjrtctx._types.dtypes import Array, DType
-
-
-def poison() -> str:
-    """For tests, "inputs" spoils the padding of arguments, and "all" that of every node too."""
-    return os.environ.get("PJRTCTX_POISON_PADDING", "")
+from pjrtctx._types.spec import corner
 
 
 class Program:
     def __init__(self, loader: Loader, request: Request, loaded: Loaded) -> None:
-        assert loaded.info.contract
-        self.request, self.loaded, self.contract = request, loaded, loaded.info.contract
+        self.request, self.loaded = request, loaded
+        self.contract = loaded.info.contract or Contract.exact(len(request.sizes))
         self.entry = Entry(request, self.contract, 0)
         has_padding = max(self.contract.groups, default=EXACT) != EXACT
         self.work = self.entry.work(request.bounds)
@@ -41,12 +37,14 @@ class Program:
         self._is_counted, self._signature = self.contract.is_counted, loaded.info.signature
         # Fresh pages are slow, so the memory of a cache is used again by the next call.
         self._pools = defaultdict[int, list[Buffer]](list)
-        self._aliases = dict(getattr(loaded.job.source, "choices").aliases)  # noqa: B009
+        self._aliases = dict(loaded.job.aliases)
+        arrays = sum(each.role == "array" for each in request.operands)
+        self._takes_sizes = len(self._signature.inputs) > arrays
 
     @cached_property
     def shortcuts(self) -> tuple[Launch[Any], Launch[Any]] | None:
         """The launchers of an exact program, which check a call's shapes by themselves."""
-        if self.request.is_ranged or self._is_counted or not hasattr(self.loaded, "executable"):
+        if self._takes_sizes or self._is_counted or not hasattr(self.loaded, "executable"):
             return None
         executable = self.loaded.executable
         return self._checking(executable._start), self._checking(executable._run)
@@ -70,18 +68,24 @@ class Program:
         run: Run,
         is_last: bool,
     ) -> list[Any]:
-        """`terms` are the contract's for this call, and it may consume the `donated` arrays."""
+        """`terms` are the contract's for this call, and it may consume the `donated` caches."""
         contract, executable = self.contract, self.loaded.executable
         copies: list[Any] = []
-        inputs = [self._fitted(at, x, at in donated, copies) for at, x in enumerate(arrays)]
+        given_up = {
+            at for at in self._signature.donated if at not in self._aliases or at in donated
+        }
+        inputs = [self._fitted(at, x, at in given_up, copies) for at, x in enumerate(arrays)]
         if copies:
             padded.copy_all(copies, run.threads)
-        if self.request.is_ranged:
+        if self._takes_sizes:
             inputs.append(vector := np.zeros(MAX_PASSED, np.int32))
             vector[: len(contract.passed)] = [terms[at] for at in contract.passed]
         # Only `run` lets the calls of several threads overlap, but it copies the padding too.
         downloads = is_last and run.wants_arrays and not self._aliases
         results: list[Any] = list((executable.run if downloads else executable)(*inputs))
+        for at in given_up:  # so that a caller meets one behaviour, even if it ran on a copy
+            if at not in self._aliases and isinstance(arrays[at], Buffer):
+                arrays[at].delete()
         report = results.pop() if self._has_report else None
         if report is not None and (downloads or self._is_counted):
             run.check()
@@ -93,7 +97,7 @@ class Program:
         # A count's index is negative, so the report goes backwards at the end.
         numbers = [*terms, *report[::-1].tolist()] if self._is_counted else terms  # type: ignore[index]
         shapes = (tuple(map(numbers.__getitem__, shape)) for shape in contract.outputs)
-        run.latest = results = list(map(self._cut, results, shapes))
+        run.latest = results = list(map(self._cut, results, shapes)) or results
         if isinstance(report, Buffer):
             run.reports.append((contract, report, results))
         return results
@@ -103,7 +107,7 @@ class Program:
             return whole
         if isinstance(whole, Buffer):
             return PaddedBuffer(self._backend, whole, shape)
-        return whole[padded.corner(shape)].copy()
+        return whole[corner(shape)].copy()
 
     def _fitted(self, at: int, value: Any, is_donated: bool, copies: list[Any]) -> Any:
         """Returns an array with the program's extents, and notes the copy that must fill it."""
@@ -114,7 +118,7 @@ class Program:
             return whole
         if is_buffer and self._device.target != "cpu":
             return padded.resized(self._backend, value, extents)
-        target = _pop(self._pools[at]) if is_consumed and not self._poisons else None
+        target = _pop(self._pools[at]) if at in self._aliases and not self._poisons else None
         if target is None:
             target = (_spoilt if self._poisons else np.zeros)(extents, value.dtype)
         copies.append((target, value))

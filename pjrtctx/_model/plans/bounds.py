@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from pjrtctx._graph.planning.request import EXACT, Operand, Request
@@ -12,6 +13,13 @@ MAX_PADDING = (
     64  # times the room that a call needs, when bounds are carried over from earlier calls
 )
 LEAST_CAPACITY = 256  # rows of a cache
+LEAP, MOST_LEAPT = 4, 256  # times an outgrown bound, and up to what size, for a call that waits
+
+
+class Room(Enum):
+    TIGHT = auto()  # for the call alone
+    SHARED = auto()  # for earlier calls too, so that few programs are needed
+    AMPLE = auto()  # and for later ones, since each further program would stall a call
 
 
 class Axis(NamedTuple):
@@ -46,11 +54,12 @@ def chosen(
     axes: Sequence[Axis],
     earlier: Sequence[Request],
     stated: Mapping[str, Sequence[int]],
-    is_tight: bool = False,
+    room: Room = Room.SHARED,
 ) -> Request:
     """Returns a request for the call, in which the sizes vary that have differed in earlier ones.
 
-    Unless it is to be tight, it also covers those earlier calls, so that few programs are needed.
+    After the lengths 200 and 17, a call with 70 gets the tight bound 128 and the shared bound 256.
+    A call with 9 that has outgrown the bound 8 gets the shared bound 16 and the ample bound 32.
     """
     sizes, decodes = call.sizes, any(axis.is_cache for axis in axes)
     histories = list(zip(sizes, *(each.sizes for each in earlier), strict=True))
@@ -66,12 +75,9 @@ def chosen(
             own[at] = shared[at] = foreseen[at]
         elif len(set(history)) > 1 and not (decodes and size == 1):
             own[at] = rounded(size)
-            shared[at] = max(
-                [
-                    _power_of_two(min(max(history), MAX_RANGED)),
-                    *(e.bounds[at] for e in earlier if e.groups[at] != EXACT),
-                ]
-            )
+            last = max((e.bounds[at] for e in earlier if e.groups[at] != EXACT), default=0)
+            leap = min(LEAP * last, MOST_LEAPT) if room is Room.AMPLE and size > last else 0
+            shared[at] = max(_power_of_two(min(max(history), MAX_RANGED)), last, leap)
     firsts: dict[object, int] = {}
     groups = tuple(
         firsts.setdefault((histories[at], own[at], shared[at], axes[at].is_cache), at)
@@ -80,7 +86,7 @@ def chosen(
         for at in range(len(sizes))
     )
     is_wasteful = math.prod(shared[at] / own[at] for at in firsts.values()) > MAX_PADDING
-    bounds = own if is_tight or is_wasteful else shared
+    bounds = own if room is Room.TIGHT or is_wasteful else shared
     return Request(
         call.operands, sizes, groups, tuple(bounds.get(*each) for each in enumerate(sizes))
     )

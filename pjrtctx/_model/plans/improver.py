@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from pjrtctx._drivers._native import hang_thread_at_exit
 from pjrtctx._graph.planning.request import Request
-from pjrtctx._model.graph.library import Library, Visit
+from pjrtctx._model.plans.library import Library, Visit
 from pjrtctx._targets.system import logger
 from pjrtctx._types.errors import CompileError, Error
 

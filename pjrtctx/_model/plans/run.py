@@ -1,4 +1,4 @@
-"""One call of an ONNX model: its checks, its results, and where its time goes."""
+"""One call of a model: its checks, its results, and where its time goes."""
 
 import time
 from collections.abc import Iterator, Sequence

@@ -11,9 +11,9 @@ from pjrtctx._graph.interpreted.interpreter import Interpreter
 from pjrtctx._graph.planning.steps import Step
 from pjrtctx._kernels import _native
 from pjrtctx._kernels.native import INSTRUCTION_SET
-from pjrtctx._model.graph.run import Run
-from pjrtctx._model.graph.setting import Setting
 from pjrtctx._model.loader import Loaded
+from pjrtctx._model.plans.run import Run
+from pjrtctx._model.plans.setting import Setting
 
 
 class Interpreted:

@@ -1,6 +1,7 @@
 """The programs of a stage: finds the one for a call, and compiles what it is asked for."""
 
 import math
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,17 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pjrtctx._formats.onnx.source import StageSource
-from pjrtctx._graph.planning.request import AT_NODE, EXACT, Choices, Operand, Request
+from pjrtctx._graph.planning.request import AT_NODE, EXACT, Operand, Request
 from pjrtctx._graph.planning.steps import Step
-from pjrtctx._model.graph import bounds
-from pjrtctx._model.graph.bounds import Axis
-from pjrtctx._model.graph.catalogue import Catalogue, Entry
-from pjrtctx._model.graph.program import Program, poison
-from pjrtctx._model.graph.run import Run
-from pjrtctx._model.graph.setting import Policy, Setting
-from pjrtctx._model.loader import Job, Programs
-from pjrtctx._model.recompiles import PATIENCE, warn
+from pjrtctx._model.loader import Programs
+from pjrtctx._model.plans import bounds
+from pjrtctx._model.plans.bounds import Axis, Room
+from pjrtctx._model.plans.catalogue import Catalogue, Entry
+from pjrtctx._model.plans.program import Program
+from pjrtctx._model.plans.run import Run
+from pjrtctx._model.plans.setting import Policy, Setting
+from pjrtctx._model.plans.warning import warn
 from pjrtctx._process import records
 from pjrtctx._runtime.cache import digest
 from pjrtctx._runtime.executable import Launch, needed_bytes, summary
@@ -29,6 +29,7 @@ from pjrtctx._targets.system import logger
 from pjrtctx._types.dtypes import DType
 from pjrtctx._types.errors import CompileError
 
+PATIENCE = 10  # stalls for lack of a rule, after which a model warns
 MAX_SIZES = 64  # elements of an input whose values can count as sizes
 FEW_SHAPES = 3  # a new process starts with an exact program while the cache has fewer
 # A program is tried if its bounds need at most some times a call's work, and at most some elements.
@@ -74,18 +75,17 @@ class Library:
 
     def __init__(self, setting: Setting, step: Step, donated: Sequence[int]) -> None:
         self._setting, self._loader, self.step = setting, setting.loader, step
-        self._arrays = [at for at in range(len(step.inputs)) if at not in step.keys]
+        self._arrays = step.arrays
         self._donated = [self._arrays.index(at) for at in donated if at in self._arrays]
         self.programs = Programs[Request, Program]()
         self.is_supplied = bool(self._loader.trusted)  # by a bundle, so that nothing need compile
         self._refused: set[Any] = set()  # the ranges that are too large
+        self._waits: dict[Any, threading.Lock] = {}
         self._edition = self._stalls = 0
 
     @cached_property
     def catalogue(self) -> Catalogue:
-        part = records.encode([self._setting.source.digest, self.step.part()])
-        name = digest(part.encode()).hex()
-        return Catalogue(self._loader, name, self._loader.compiler.key(name))
+        return Catalogue(self._loader, digest(records.encode(self.step.part()).encode()).hex())
 
     def call(self, inputs: Sequence[Any]) -> Request:
         operands, sizes = [], list[int]()
@@ -125,7 +125,14 @@ class Library:
 
     def wait_for(self, visit: Visit) -> Program:
         call, why = visit.call, "a call is waiting for it"
-        self._note_stall(self.load(self.wanted(call), why))
+        request = self.wanted(call)
+        # Calls of different sizes may be waiting for the same ranges.
+        with self._waits.setdefault(key := (request.groups, request.bounds), threading.Lock()):
+            try:
+                if not self.program_for(visit):
+                    self._note_stall(self.load(request, why))
+            finally:
+                self._waits.pop(key, None)
         while not (program := self.program_for(visit)):  # such as sizes that need over 32 bits
             self.load(call, why)
         return program
@@ -134,7 +141,8 @@ class Library:
         """Compiles for these very shapes, or for the stated bounds. Returns the outputs' too."""
         call = self.call(inputs)
         axes = [Axis(axis.name) for axis in self._axes(call)]
-        request = bounds.chosen(call, axes, (), self._setting.stated)
+        stated = {} if self._setting.is_exact else self._setting.stated
+        request = bounds.chosen(call, axes, (), stated)
         program = self.load(request, "it was asked for in advance", keep)
         terms = program.contract.evaluate(call.sizes) or ()
         outputs = zip(program.contract.outputs, program.loaded.info.signature.outputs, strict=False)
@@ -152,14 +160,15 @@ class Library:
         # Many models see only one shape, and a few runs with other ones do not disprove that.
         if is_first and len(earlier) < FEW_SHAPES and not any(e.is_ranged for e in earlier):
             earlier = []
-        return self._chosen(call, earlier + [x for x in others if x.operands == call.operands])
+        earlier += [each for each in others if each.operands == call.operands]
+        return self._chosen(call, earlier, Room.AMPLE)
 
     def candidates(self, call: Request, others: Sequence[Request]) -> list[Request]:
         """Returns the cache's best for a call and, if there are `others` to go by, new programs."""
         found = [each.request for each in [self._tightest(call)] if each]
         if others:
             earlier = [*(each.request for each in self._known(call)), *others]
-            found += [self._chosen(call, earlier, is_tight) for is_tight in (False, True)]
+            found += [self._chosen(call, earlier, room) for room in (Room.SHARED, Room.TIGHT)]
             found += [] if self._setting.stated or self.step.appends else [call]
         return list(dict.fromkeys(found))
 
@@ -217,10 +226,10 @@ class Library:
             fitting, key=lambda x: (x.work(x.request.bounds), x.request.is_ranged), default=None
         )
 
-    def _chosen(self, call: Request, earlier: Sequence[Request], is_tight: bool = False) -> Request:
+    def _chosen(self, call: Request, earlier: Sequence[Request], room: Room) -> Request:
         if self._setting.is_exact:
             return call
-        return bounds.chosen(call, self._axes(call), earlier, self._setting.stated, is_tight)
+        return bounds.chosen(call, self._axes(call), earlier, self._setting.stated, room)
 
     def _axes(self, call: Request) -> list[Axis]:
         axes, caches = [], {(each.input, each.axis) for each in self.step.appends}
@@ -278,7 +287,10 @@ class Library:
         start, what = time.perf_counter(), f"{self.step.name}, for {self._sizes(request)}"
         is_known = bool(self.cost_of(request))
         logger.info("%s %s, because %s", "loading" if is_known else "compiling", what, why)
-        program = Program(self._loader, request, self._loader.load(self._job(request)))
+        job = self._setting.job(self.step, request, self._donated)
+        program = Program(self._loader, request, self._loader.load(job))
+        if node := program.contract.exact_because:
+            logger.info("%s has no rule for a size that varies, so that size stays exact", node)
         memory, seconds = self._loader.device.memory, time.perf_counter() - start
         if request.is_ranged and memory and needed_bytes(summary(program.loaded.program)) > memory:
             raise CompileError(
@@ -296,37 +308,6 @@ class Library:
             for name, operand in zip(self.step.inputs, request.operands, strict=True)
         ]
         return ", ".join(inputs[:most] + ["..."] * (len(inputs) > most)) or "no inputs"
-
-    def _job(self, request: Request) -> Job:
-        step, binding, numbers = self.step, self._loader.binding, tuple(self._weights)
-        names = [step.inputs[at] for at in self._arrays] + ["sizes"] * request.is_ranged
-        weights = {at: len(binding.passed) + n for at, n in enumerate(numbers, len(names))}
-        # A cache that must be padded is copied anyway, and the program may then consume the copy.
-        aliases = tuple(
-            (self._arrays.index(each.input), each.output)
-            for each in step.appends
-            if each.input in self._arrays
-            and (request.is_ranged or self._arrays.index(each.input) in self._donated)
-        )
-        choices = Choices(
-            step.part(), request, numbers, tuple(self._weights.values()), aliases, poison() == "all"
-        )
-        return Job(
-            StageSource(self._setting.source, choices),
-            weights,
-            dict(enumerate(names)) | {new: binding.names[old] for new, old in weights.items()},
-            tuple(sorted({*self._donated, *(at for at, _ in aliases)})),
-        )
-
-    @cached_property
-    def _weights(self) -> dict[int, Operand]:
-        weights = ((n, self._setting.weight(n), known) for n, known in self.step.weights().items())
-        return {
-            number: Operand("literal", w.dtype, w.shape, w.values().read().tobytes().hex())
-            if is_known
-            else Operand("array", w.dtype, w.shape)
-            for number, w, is_known in weights
-        }
 
 
 @cache

@@ -8,15 +8,15 @@ import numpy as np
 
 from pjrtctx._graph.planning.request import AT_NODE
 from pjrtctx._graph.planning.steps import Step
-from pjrtctx._model.graph.contest import Contest
-from pjrtctx._model.graph.improver import Improver
-from pjrtctx._model.graph.interpreting import Interpreted
-from pjrtctx._model.graph.library import Abstract, Library, Visit
-from pjrtctx._model.graph.program import Program
-from pjrtctx._model.graph.run import Run
-from pjrtctx._model.graph.setting import Policy, Setting
 from pjrtctx._model.loader import Loaded
-from pjrtctx._model.recompiles import warn
+from pjrtctx._model.plans.contest import Contest
+from pjrtctx._model.plans.improver import Improver
+from pjrtctx._model.plans.interpreting import Interpreted
+from pjrtctx._model.plans.library import Abstract, Library, Visit
+from pjrtctx._model.plans.program import Program
+from pjrtctx._model.plans.run import Run
+from pjrtctx._model.plans.setting import Policy, Setting
+from pjrtctx._model.plans.warning import warn
 from pjrtctx._runtime.executable import Launch
 from pjrtctx._targets.system import logger
 from pjrtctx._types.errors import CompileError

@@ -1,1 +1,0 @@
-"""Runs an ONNX graph as a plan of steps, whose programs each serve a range of sizes."""
