@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache, lru_cache
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import numpy as np
 
