@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 import warnings
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +17,7 @@ from pjrtctx._cli import options as o
 from pjrtctx._cli.output import harmless, show
 from pjrtctx._context.report import format_inventory
 from pjrtctx._process import records
+from pjrtctx._tools import caches
 
 app = typer.Typer(
     help="Runs ONNX and StableHLO models on the best device of this machine.",
@@ -60,6 +62,7 @@ def devices(
 def doctor(ctx: typer.Context, as_json: o.Json = False, _: o.Verbose = False) -> None:
     """Try each step from hardware to a right answer, for every target, ready for a bug report."""
     report = pjrtctx.diagnose(ctx.with_resource(pjrtctx.Context(cache=False)))
+    report["cache"] = caches.status(o.open_context(ctx, None))  # which the trials must not use
     if not as_json:
         targets = report.pop("targets")
         for each in targets:
@@ -136,6 +139,9 @@ def bench(
         int | None, typer.Option(min=1, help="By default, two seconds' worth.")
     ] = None,
     trace: Annotated[Path | None, typer.Option(help="Write a trace that Perfetto opens.")] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="onnxruntime", help="Run the same inputs there too.")
+    ] = None,
     buckets: o.Buckets = None,
     optimize: o.Optimize = True,
     trust_native: o.Trust = False,
@@ -145,12 +151,15 @@ def bench(
 ) -> None:
     """Time loading, compiling and calls from NumPy to NumPy."""
     o.protect(trace, model, weights, *inputs or ())
+    if against not in (None, "onnxruntime") or (against and weights):
+        raise typer.BadParameter("it takes onnxruntime, without --weights", param_hint="--against")
     values, opened = (
         o.sampler(inputs, dims, seed),
         o.Opened(ctx, platform, model, weights, function),
     )
     load = partial(opened.load, optimize=optimize, trust_native=trust_native, buckets=buckets)
-    show(pjrtctx.benchmark(opened.platform, load, values, calls=calls, trace=trace), as_json)
+    more: dict[str, Any] = {"calls": calls, "trace": trace, "against_onnxruntime": bool(against)}
+    show(pjrtctx.benchmark(opened.platform, load, values, **more), as_json)
 
 
 @app.command()
@@ -192,7 +201,9 @@ def compare(
 def compile(
     ctx: typer.Context,
     model: o.ModelPath,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The bundle, FILE.pjrtx.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A bundle to write, FILE.pjrtx.")
+    ] = None,
     weights: o.Weights = None,
     function: o.Function = None,
     embed: Annotated[bool, typer.Option("--embed-weights", help="Put the weights in.")] = False,
@@ -207,12 +218,14 @@ def compile(
     as_json: o.Json = False,
     _: o.Verbose = False,
 ) -> None:
-    """Write one file with the portable program, its signature and its compiled code."""
+    """Compile a model into the cache, and with -o into one file that also has the model."""
     o.protect(output, model, weights)
     sizes = o.parse_sizes(dims, "--dim")
     if device is not None and platform is not None:
         raise typer.BadParameter("it cannot go with --platform", param_hint="--for")
-    if device is not None:
+    if device is not None and output is None:
+        raise typer.BadParameter("it needs --output", param_hint="--for")
+    if device is not None and output is not None:
         context = o.open_context(ctx, None)
         report = pjrtctx.compile_for(
             context,
@@ -232,13 +245,23 @@ def compile(
         loaded = opened.load(optimize=optimize, precision=precision, buckets=buckets)
         if sizes or buckets or opened.report["buckets"]:
             loaded.specialize(**sizes)
-        loaded.save(output, weights=embed)
-        written = pjrtctx.inspect(opened.platform, output)
-        report = {"device": str(loaded.device), "output": str(output)}
-        report |= {"executables": written["executables"], "has_weights": written["weights_found"]}
-        if not written["executables"]:
+        else:
+            with suppress(pjrtctx.ArgumentError):  # it needs sizes, as the note will say
+                loaded.specialize()
+        report = {"device": str(loaded.device), "output": output and str(output)}
+        if output is None:
+            cache = loaded._runner.loader.compiler.cache
+            if cache.refusal or cache.is_read_only:
+                raise pjrtctx.ArgumentError(f"the cache in {cache.place} cannot be written to")
+            report |= {"cache": str(cache.place), "executables": len(loaded._runner.programs())}
+        else:
+            loaded.save(output, weights=embed)
+            written = pjrtctx.inspect(opened.platform, output)
+            report |= {"executables": written["executables"]}
+            report |= {"has_weights": written["weights_found"]}
+        if not report["executables"]:
             report["note"] = "no size was compiled; give --dim or --bucket to store native code"
-    report["bytes"] = output.stat().st_size if report["output"] else None
+    report["bytes"] = output.stat().st_size if output and report["output"] else None
     _finish(report, as_json, report.get("fits") is not False)
 
 

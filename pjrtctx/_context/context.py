@@ -2,7 +2,6 @@
 
 import math
 import os
-import threading
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -13,8 +12,9 @@ from pjrtctx._context.discovery import Candidate
 from pjrtctx._context.opener import Opener
 from pjrtctx._context.report import TargetReport, format_inventory
 from pjrtctx._drivers.interface import Plugin
-from pjrtctx._drivers.lifetime import refuse_if_forked, refuse_if_stalled
+from pjrtctx._drivers.lifetime import refuse_if_stalled
 from pjrtctx._model.platform import Platform
+from pjrtctx._process import forking
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._targets.system import logger
 from pjrtctx._types.errors import ArgumentError, PlatformUnavailable
@@ -51,7 +51,7 @@ class Context:
         self._opener = Opener(self._cache, probe_timeout)
         self._platforms: dict[str, Platform] = {}
         self._attempts: dict[str, tuple[CreateOptions, TargetReport]] = {}  # the latest of each
-        self._lock = threading.RLock()
+        self._lock = forking.Lock()
         self._closed = False
 
     def auto_platform(self, options: CreateOptions | None = None) -> Platform:
@@ -175,7 +175,6 @@ class Context:
         return self._candidates[target]
 
     def _check_open(self) -> None:
-        refuse_if_forked()
         if self._closed:
             raise PlatformUnavailable("the context is closed; make a new Context")
 
@@ -201,6 +200,15 @@ class Context:
                     break
             raise _unavailable(failures[-1])
 
+    def _would_select(self, target: str | None) -> str:
+        """Returns the target if it should work, or the best one. It opens no device here."""
+        target = target or os.environ.get("PJRTCTX_PLATFORM", "").strip().lower()
+        for each in [self._candidate(target)] if target else self._candidates.values():
+            report = self._opener.vet(each, CreateOptions(), may_probe=True)
+            if report.status in ("ready", "unprobed"):
+                return report.target
+        raise _unavailable(report)
+
     def _has_failed(self, target: str, options: CreateOptions | None) -> bool:
         if target in self._platforms or target not in self._attempts:
             return False
@@ -215,6 +223,7 @@ class Context:
             message = f"using {platform.target}, because an accelerator is unavailable:{reasons}"
             warnings.warn(message, RuntimeWarning, stacklevel=4)
 
+    @forking.undisturbed
     def _open(self, target: str, options: CreateOptions | None) -> Platform | None:
         candidate = self._candidate(target)
         if not isinstance(options, CreateOptions | None):
@@ -233,6 +242,8 @@ class Context:
                 f"{target} is already open with other options: {opened}. "
                 "Pass none to get that platform, or make another Context"
             )
+        elif refusal := self._platforms[target]._backend.client.refusal:
+            raise PlatformUnavailable(refusal)
         return self._platforms[target]
 
     def _report(self, candidate: Candidate, probe: bool) -> TargetReport:

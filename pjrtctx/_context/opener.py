@@ -6,14 +6,18 @@ from dataclasses import replace
 from pjrtctx._context import trial
 from pjrtctx._context.discovery import Candidate
 from pjrtctx._context.report import TargetReport
+from pjrtctx._drivers.lifetime import FORKED
 from pjrtctx._process import records
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._targets.target import Hardware, Target
+from pjrtctx._types.errors import PlatformUnavailable
 from pjrtctx._types.options import CreateOptions
 
 # Plugins that have had a client in this process. A child could not share an exclusive device.
 _opened_here: set[tuple[str, str]] = set()
+# For those that cannot have another after a fork, the process that had the first.
+_owners: dict[tuple[str, str], int] = {}
 
 
 class Opener:
@@ -61,9 +65,13 @@ class Opener:
         target, vetted = candidate.target, self.vet(candidate, options, may_probe=True)
         if vetted.status not in ("ready", "unprobed") or vetted.plugin is None:
             return vetted, None
+        if _owners.get(key := (target.name, vetted.plugin), os.getpid()) != os.getpid():
+            raise PlatformUnavailable(f"cannot open {target.name}: {FORKED}")
         report, backend = trial.attempt(target, vetted.plugin, options, self._cache)
         if backend is not None:
-            _opened_here.add((target.name, vetted.plugin))
+            _opened_here.add(key)
+            if not backend.client.survives_fork:
+                _owners[key] = os.getpid()
         return _completed(report, vetted, target), backend
 
     def _probe(

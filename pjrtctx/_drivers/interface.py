@@ -21,6 +21,8 @@ from pjrtctx._types.spec import Signature
 if TYPE_CHECKING:
     from pjrtctx._drivers.coordination import Membership
 
+ALIGNMENT = 64  # of an array that the CPU's plugin can read where it lies
+
 Bound = Mapping[int, Sequence[Buffer]]  # for an input, the buffer on each local device
 Reader = Callable[[int, int, Array, int], None]  # a card, an address, what to fill, and a stream
 
@@ -109,6 +111,10 @@ class Client(Lifetime):
         With `borrows`, the client may use the array's memory, which must then never change.
         """
 
+    def adopt(self, array: Array, device: Device) -> Buffer | None:
+        """Returns a Buffer in the memory of an array that never changes, if the client can."""
+        return None
+
     def copy_in(self, producer: Any, device: Device) -> Buffer | Array | None:
         """A snapshot of a DLPack producer's tensor, if that is on `device` and can be read."""
         return None
@@ -133,7 +139,7 @@ class Client(Lifetime):
         """The plugin's words for its runtime, such as CUDA's version."""
 
     def allow_overlap(self, create_client: Callable[[], "Client"], count: int) -> None:
-        """Offers up to `count` more clients like this one, for runs that go side by side."""
+        """Offers more clients like it: `count` for runs side by side, and one in a forked child."""
 
     def open_twin(self) -> "Client":
         """Returns another client like this one, which is closed when this one is."""

@@ -12,6 +12,7 @@ from pjrtctx._files import hub
 from pjrtctx._process.atomic import replacing
 from pjrtctx._types.errors import ArgumentError, LoadError
 
+MODEL = "the model"
 HEAD_BYTES = 4096
 MAX_JSON_BYTES = 100 * 2**20
 
@@ -69,7 +70,7 @@ def to_read(path: Any, what: str) -> Path:
     local = as_path(path, what)
     if local.parts[:1] != ("hf:",):
         return local
-    return hub.download(local.parts[1:])
+    return hub.download(local.parts[1:], is_model=what == MODEL)
 
 
 @contextmanager
@@ -80,7 +81,7 @@ def reading(path: Path) -> Iterator[Path]:
     except LoadError as error:
         if str(error).startswith("cannot load "):
             raise
-        raise LoadError(f"cannot load {path}: {error}") from error.__cause__
+        raise LoadError(f"cannot load {path}: {error}", error.code) from error.__cause__
     except OSError as error:
         raise LoadError(f"cannot load {path}: {error.strerror or error}") from error
 

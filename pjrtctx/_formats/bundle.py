@@ -60,6 +60,7 @@ def write(model: ModelFile, path: Path) -> None:
             "kwargs": _plain(dict(model.kwargs)),
             "result": _plain(model.result),
             "gathers_inputs": model.gathers_inputs,
+            "device_count": model.device_count,
             "bound": names,
             "weights": {str(at): put_tensor(tensor) for at, tensor in tensors.items()},
             "constants": {str(at): put_tensor(tensor) for at, tensor in constants.items()},
@@ -145,6 +146,8 @@ def _interpret(
     args, names = tuple(_tree(manifest["args"])), tuple(map(str, manifest["names"]))
     if len(args) != len(names):
         raise ValueError("the arguments do not have a name each")
+    if request.trusts and "device_count" in manifest:
+        (common["device_count"],) = _shape([manifest["device_count"]], int)
     return stablehlo.wrapped(
         program,
         tuple(map(str, manifest["platforms"])),

@@ -1,7 +1,7 @@
 """What every format's reader is given, and what it returns."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +19,8 @@ class Request(NamedTuple):
     cache: Cache
     function: str | None = None  # the one that the user chose by name
     data_folder: Path | None = None  # where external data is, if not beside the model
+    supplied: Collection[str] = ()  # the initializers that the user gives, and that need no data
+    trusts: bool = False  # a bundle, so that what it says of its program needs no check
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,11 +44,14 @@ def read(path: Path, request: Request) -> ModelFile:
 
 
 def wrapped(code: bytes, platforms: Sequence[str], request: Request, **fields: Any) -> ModelFile:
-    """Returns the ModelFile of a format that lists a signature beside its StableHLO."""
+    """Returns the ModelFile of a format that lists a signature beside its StableHLO.
+
+    Reading the program takes jaxlib, so it is left unchecked if `fields` has its `device_count`.
+    """
     index = platforms.index(request.target) if request.target in platforms else 0
     source = StableHloSource(code, request.cache, None, index if len(platforms) > 1 else None)
     file = ModelFile(source=source, platforms=tuple(platforms), **fields)
-    return _checked(file, source.signature())
+    return file if "device_count" in fields else _checked(file, source.signature())
 
 
 def _checked(file: ModelFile, program: Signature) -> ModelFile:

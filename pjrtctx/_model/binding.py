@@ -74,7 +74,7 @@ class Binding:
     def require(self, target: str) -> None:
         """Raises LoadError if the model cannot run on this target."""
         if self.file.obstacle:
-            raise LoadError(self.file.obstacle)
+            raise LoadError(self.file.obstacle, "UNIMPLEMENTED")
         if (platforms := self.file.platforms) and target not in platforms:
             raise LoadError(
                 f"it was exported for {', '.join(platforms)}, and this platform is {target}. "

@@ -1,21 +1,25 @@
 """Compiles the programs of one model, gives them its weights, and keeps those in use."""
 
-import threading
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 from pjrtctx._compiler.spec import CompileSpec, ProgramInfo
 from pjrtctx._drivers.device import first_local
 from pjrtctx._drivers.interface import Program
+from pjrtctx._formats.model_file import ModelFile
 from pjrtctx._model.binding import Binding, Shapes
+from pjrtctx._process import forking, records
 from pjrtctx._process.progress import progress
 from pjrtctx._runtime.cache import digest
 from pjrtctx._runtime.compiler import Compiler
 from pjrtctx._runtime.executable import Executable
 from pjrtctx._runtime.source import Compilable
+from pjrtctx._targets.system import logger
 from pjrtctx._types.errors import ArgumentError, CompileError
 from pjrtctx._weights.attach import BoundWeights
 from pjrtctx._weights.store import WeightStore
@@ -27,6 +31,24 @@ ALWAYS_PACKED_BYTES = 16 * 2**20
 MAX_PROGRAMS = 32  # for a model or a stage, apart from those that are kept
 MAX_KEPT = 1024
 COMPILES_AT_ONCE = 4
+# Among a bundle's native code, these keys are not those of programs.
+NOTE, NEEDS = "catalogue-", "catalogue-needs"
+
+
+def program_count(native: Iterable[str]) -> int:
+    return sum(not key.startswith(NOTE) for key in native)
+
+
+def misfit(file: ModelFile, compiler: Compiler) -> str:
+    """Returns why a bundle's native code is of no use to this compiler, or else ""."""
+    stored: Mapping[str, str] = {}
+    with suppress(KeyError, ValueError):
+        stored = records.decode(dict, file.native[NEEDS])
+    if not stored:
+        return "it was compiled for another build of pjrtctx"
+    needs = compiler.needs(file.device_count).items()
+    other = next((name for name, value in needs if stored.get(name) != value), None)
+    return f"it was compiled for another {other}" if other else ""
 
 
 class Job(NamedTuple):
@@ -56,10 +78,17 @@ class Loader:
         store: WeightStore | None,
         trust_native: bool = False,
     ) -> None:
-        self.binding, self.compiler, self.backend = binding, compiler, compiler.backend
+        self.binding, self.backend = binding, compiler.backend
         self.devices = compiler.devices(binding.file.device_count)
+        self.compiler = replace(compiler, chosen=self.devices)  # named or not, they have one key
         self.device = first_local(self.devices)
-        self.trusted = binding.file.native if trust_native else {}
+        self.trusted: Mapping[str, bytes] = {}
+        if native := binding.file.native:
+            why = misfit(binding.file, compiler) if trust_native else "trust_native is not set"
+            self.trusted = {} if why else native
+            if why and program_count(native):
+                level = logging.WARNING if trust_native else logging.INFO
+                logger.log(level, "the native code in %s is not used: %s", binding.path, why)
         if store and self.device.target == "cpu" and len(self.devices) == 1:
             binding.weights = {at: store.shared(each) for at, each in binding.weights.items()}
         self._weights = store and BoundWeights(self.backend, store, binding.weights, self.devices)
@@ -77,6 +106,8 @@ class Loader:
             in_place=tuple(new for new, old in job.weights.items() if old in self.in_place),
         )
         code = self.trusted.get(self._native_key(job, spec)) if self.trusted else None
+        if self.trusted and not code:
+            logger.info("%s has no native code for these sizes and weights", self.binding.path)
         try:
             compiled = self.compiler.compile(job.source, spec, code)
         except ArgumentError as error:
@@ -99,7 +130,8 @@ class Loader:
             with suppress(CompileError):  # not every plugin can serialize every program
                 code = self.compiler.native_code(each.job.source, each.spec)
                 native[self._native_key(each.job, each.spec)] = code
-        return native
+        needs = records.encode(self.compiler.needs(len(self.devices))).encode()
+        return native and {**native, NEEDS: needs}
 
     def side_by_side(self, compile: Callable[[Shapes], T], every: Sequence[Shapes]) -> list[T]:
         if len(every) == 1:
@@ -127,8 +159,8 @@ class Programs(Generic[K, T]):
     def __init__(self) -> None:
         self._ready = OrderedDict[K, T]()
         self._kept: set[K] = set()
-        self._compiling: dict[K, threading.RLock] = {}
-        self._lock = threading.Lock()
+        self._compiling: dict[K, forking.Lock] = {}
+        self._lock = forking.Lock()
 
     def all(self) -> list[T]:
         with self._lock:
@@ -143,7 +175,7 @@ class Programs(Generic[K, T]):
 
     def get(self, key: K, compile: Callable[[], T], keep: bool = False) -> T:
         """Threads share the compile of a new program."""
-        with self._compiling.setdefault(key, threading.RLock()):
+        with self._compiling.setdefault(key, forking.Lock()):
             try:
                 return self._add(key, self.find(key) or compile(), keep)
             finally:

@@ -15,6 +15,7 @@ from pjrtctx._files.paths import as_path
 from pjrtctx._model.calls import CallSignature, tuple_with_names
 from pjrtctx._model.loader import Loaded
 from pjrtctx._model.runner import Runner
+from pjrtctx._process import forking
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.executable import summary
 from pjrtctx._types.errors import ArgumentError
@@ -198,3 +199,6 @@ class Model:
 def waiters() -> ThreadPoolExecutor:
     """asyncio's own executor is small, so a few compiles would hold up every other call."""
     return ThreadPoolExecutor(MAX_WAITING, "pjrtctx-async")
+
+
+forking.in_child(waiters.cache_clear)

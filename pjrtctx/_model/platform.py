@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
+from pjrtctx._process import forking
 from pjrtctx._process.phases import phase
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.callbacks import checked
@@ -69,6 +70,7 @@ class Platform:
         chosen = self._backend.device(device)
         return map_leaves(lambda leaf: self._backend.put(leaf, chosen, "the value"), value)
 
+    @forking.undisturbed
     def compile(
         self,
         program: str | bytes,
@@ -114,6 +116,7 @@ class Platform:
         constants = BoundWeights(self._backend, self._store, {}, used)
         return constants.attach(compiled, {}, compiler.callbacks)
 
+    @forking.undisturbed
     def load(
         self,
         path: str | os.PathLike[str],
@@ -166,15 +169,17 @@ class Platform:
         from pjrtctx._model.runner import Runner
 
         compiler = self._compiler(callbacks, device, devices, options)
-        path = files.to_read(path, "the model")
+        path = files.to_read(path, files.MODEL)
         if not isinstance(function, str | None):
             raise ArgumentError(f"function must be a name, not {type(function).__name__}")
         with phase("read"):
-            request = Request(self.target, self._backend.cache, function)
+            request = Request(
+                self.target, self._backend.cache, function, trusts=trust_native is True
+            )
             binding = Binding(path, request, weights, _positions(donate))
         with files.reading(path):
             binding.require(self.target)
-        return Model(Runner(Loader(binding, compiler, self._store, trust_native is True), buckets))
+        return Model(Runner(Loader(binding, compiler, self._store, request.trusts), buckets))
 
     def load_weights(self, source: Any, device: Device | int | None = None) -> dict[str, Buffer]:
         """Copies every tensor of a checkpoint to a device, for code that needs them as Buffers.

@@ -2,12 +2,14 @@
 
 import copy
 import operator
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from pjrtctx._drivers._native import release_free_memory
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._formats.onnx.source import OnnxSource
 from pjrtctx._model import symbols
@@ -19,11 +21,13 @@ from pjrtctx._model.plans.library import Abstract
 from pjrtctx._model.plans.plan import Plan
 from pjrtctx._model.plans.run import Run
 from pjrtctx._model.plans.setting import Policy, setting_for
-from pjrtctx._process import collector
+from pjrtctx._process import collector, forking
 from pjrtctx._runtime import arguments
 from pjrtctx._runtime.executable import Executable, Launch
 from pjrtctx._types.errors import ArgumentError, CompileError
 from pjrtctx._types.spec import TensorSpec
+
+_unpacked = weakref.WeakSet[Plan]()
 
 
 class Runner:
@@ -34,6 +38,7 @@ class Runner:
         run: The same, for NumPy results.
     """
 
+    @forking.undisturbed
     @collector.paused()
     def __init__(self, loader: Loader, buckets: Any, is_deterministic: bool = False) -> None:
         """Without `buckets`, it has those of the file."""
@@ -51,6 +56,8 @@ class Runner:
         is_onnx = isinstance(binding.file.source, OnnxSource)
         if varies or is_onnx:
             loader.hold_weights()
+        if setting.policy in (Policy.QUICKEST, Policy.INTERPRETED):
+            _unpacked.add(self.plan)
         if not varies and self.plan.only_stage() and setting.policy is not Policy.QUICKEST:
             # If it may, a call finds out whether the interpreter can run what does not compile.
             with suppress(*[CompileError] * (setting.policy is Policy.WAITING)):
@@ -67,6 +74,7 @@ class Runner:
             results = (self.start if on_device else self.run)(inputs)
         return self._by_plan(inputs, on_device) if results is None else results
 
+    @forking.undisturbed
     def prepare(self, shapes: Shapes, keep: bool = False) -> list[Loaded]:
         """Compiles what a call with these shapes needs, as far as the shapes alone tell."""
         inputs = [Abstract(shape, s.dtype) for shape, s in zip(shapes, self.specs, strict=True)]
@@ -93,6 +101,7 @@ class Runner:
             each.loaded for stage in self.plan.stages() for each in stage.library.programs.all()
         ]
 
+    @forking.undisturbed
     def catch_up(self) -> bool:
         """Compiles now for the calls so far that had no program. Returns whether it may have."""
         for stage in self.plan.stages():
@@ -106,7 +115,7 @@ class Runner:
         return native
 
     def _by_plan(self, inputs: Sequence[Any], on_device: bool) -> tuple[Any, ...]:
-        with Run(not on_device, self._setting.threads) as run:
+        with forking.undisturbed, Run(not on_device, self._setting.threads) as run:
             results = self.plan(inputs, run)
             self._take_shortcuts()
             run.check()
@@ -136,3 +145,15 @@ class Runner:
 
 def _decline(values: tuple[Any, ...]) -> None:
     return None
+
+
+@forking.undisturbed
+def _pack_for_children() -> None:
+    """Workers share what was packed before the fork, and would each pack their own otherwise."""
+    with suppress(KeyError):
+        while True:
+            _unpacked.pop().pack()
+            release_free_memory()
+
+
+forking.preparations.append(_pack_for_children)

@@ -1,4 +1,4 @@
-"""Writing a file so that a failure leaves no half of it, and spoils no old one."""
+"""Files that a failure leaves no half of, and that spoil no old one."""
 
 import os
 from collections.abc import Iterator
@@ -20,3 +20,12 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def scratch_file() -> BinaryIO:
+    """Returns a small file without a name. On Linux it needs no folder that can be written to."""
+    if hasattr(os, "memfd_create"):
+        return os.fdopen(os.memfd_create("pjrtctx"), "w+b")
+    import tempfile
+
+    return tempfile.TemporaryFile()

@@ -14,17 +14,24 @@ import struct
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib import import_module
+from importlib.util import find_spec
 from typing import IO, Any, get_type_hints
 
-from pjrtctx._process import records
+from pjrtctx._process import forking, records
+from pjrtctx._process.atomic import scratch_file
 from pjrtctx._types import errors
 
 IDLE_SECONDS = 20
 MAX_HELPERS = max(2, min(4, os.cpu_count() or 1))
 MAX_CALLS = 1000  # after which a helper is replaced, because JAX's caches only grow
 MAX_WORDS = 1000  # characters of what a child process printed
+COMPILERS = "jax", "jaxlib"
+NO_COMPILER = (
+    "this needs jax and jaxlib, which are not installed. Run `pip install jax jaxlib`, or bring "
+    "compiled code from a machine that has them, in a warm cache or in a trusted bundle"
+)
 _LENGTH = struct.Struct("<Q")
 _GREETING = b"pjrtctx helper\n"
 _START = "import sys; sys.path[:] = sys.argv[1:]; import pjrtctx._process.helper as h; h.serve()"
@@ -40,13 +47,12 @@ class _Helper:
     def __init__(self) -> None:
         """Raises OSError where Python cannot be started, as in a frozen application."""
         import subprocess
-        import tempfile
 
         if getattr(sys, "frozen", False) or not sys.executable:
             raise OSError("this program has no Python interpreter to start")
         self.settings, self.calls = _settings(), 0
         self.timer: threading.Timer | None = None
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        self._log = scratch_file()
         # The user's settings of JAX are for their own programs, and must not change ours.
         variables = {name: value for name, value in os.environ.items() if name[:4] != "JAX_"}
         self._process = process = subprocess.Popen(
@@ -62,15 +68,17 @@ class _Helper:
         assert process.stdout
         self.requests, self.answers = process.stdin, process.stdout
         _all.add(self)
-        # A sitecustomize module may print before we do.
-        if _GREETING not in (line[-len(_GREETING) :] for line in self.answers):
+        with forking.waiting():  # and a sitecustomize module may print before we do
+            is_there = _GREETING in (line[-len(_GREETING) :] for line in self.answers)
+        if not is_there:
             raise (OSError if self in _all else Crashed)(self.stop())  # or exit stopped it
 
     def call(self, request: Sequence[bytes]) -> list[bytes]:
         self.calls += 1
         try:
-            _send(self.requests, request)
-            return _receive(self.answers)
+            with forking.waiting():
+                _send(self.requests, request)
+                return _receive(self.answers)
         except (OSError, EOFError, ValueError):
             raise Crashed(f"the compiler crashed ({self.stop(patience=5)})") from None
         except BaseException:
@@ -113,8 +121,13 @@ def call(function: str, *arguments: Any) -> list[bytes]:
     """
     if _exiting.is_set() and threading.current_thread().daemon:
         raise Crashed("the process is ending")
+    if not can_compile():
+        raise errors.CompileError(NO_COMPILER, "UNAVAILABLE")
     request = [function.encode(), *map(_frame, arguments)]
-    with _vacancies:
+    with ExitStack() as stack:
+        with forking.waiting():
+            stack.enter_context(_vacancies)
+        stack.enter_context(forking.undisturbed)
         try:
             helper = _take()
         except OSError as error:
@@ -126,6 +139,10 @@ def call(function: str, *arguments: Any) -> list[bytes]:
         kind, message, code = records.decode(list, failure)
         raise getattr(errors, kind)(message, code)
     return answer
+
+
+def can_compile() -> bool:
+    return all(sys.modules.get(name) or find_spec(name) for name in COMPILERS)
 
 
 def is_helper() -> bool:
@@ -145,13 +162,16 @@ def _take() -> _Helper:
         helper.stop()
 
 
-def _rest(helper: _Helper) -> None:
-    def dismiss() -> None:
-        with suppress(ValueError):  # it has just been taken
+def dismiss(*helpers: _Helper) -> None:
+    """Ends those of the helpers that are idle, or else all that are."""
+    for helper in helpers or list(_idle):
+        with forking.undisturbed, suppress(ValueError):  # it has just been taken
             _idle.remove(helper)
             helper.stop()
 
-    helper.timer = threading.Timer(IDLE_SECONDS, dismiss)
+
+def _rest(helper: _Helper) -> None:
+    helper.timer = threading.Timer(IDLE_SECONDS, dismiss, [helper])
     helper.timer.name, helper.timer.daemon = "pjrtctx-helper", True
     with suppress(RuntimeError):  # no thread starts while Python exits
         helper.timer.start()
@@ -177,6 +197,7 @@ def _stop_all() -> None:
         helper.stop()
 
 
+@forking.in_child
 def _disown() -> None:
     """A forked child must not keep its parent's helpers alive, or talk to them."""
     global _vacancies
@@ -187,9 +208,6 @@ def _disown() -> None:
     _idle.clear()
     _vacancies = threading.Semaphore(MAX_HELPERS)
 
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
 
 _is_serving = False
 
@@ -233,10 +251,15 @@ def find(function: str) -> Any:
 
 
 def _perform(request: Sequence[bytes]) -> list[bytes]:
-    function = find(request[0].decode())
-    pairs = zip(get_type_hints(function).values(), request[1:], strict=False)
-    arguments = [frame if kind is bytes else records.decode(kind, frame) for kind, frame in pairs]
-    return list(map(_frame, function(*arguments)))
+    try:
+        function = find(request[0].decode())
+        pairs = zip(get_type_hints(function).values(), request[1:], strict=False)
+        given = [frame if kind is bytes else records.decode(kind, frame) for kind, frame in pairs]
+        return list(map(_frame, function(*given)))
+    except ModuleNotFoundError as error:
+        if error.name not in COMPILERS:
+            raise
+        raise errors.CompileError(NO_COMPILER, "UNAVAILABLE") from None
 
 
 def _frame(value: Any) -> bytes:

@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device, DeviceInfo
 from pjrtctx._drivers.interface import Client, Driver
 from pjrtctx._process import records
-from pjrtctx._runtime import arguments
+from pjrtctx._runtime import arguments, builds
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._runtime.lanes import Lane
 from pjrtctx._runtime.registry import registry
@@ -58,12 +59,15 @@ class Backend:
         self.registry.start(target)
 
     @cached_property
+    def plugin_build(self) -> str:
+        build = builds.of_plugin(Path(self.plugin.path)) if self.plugin.api_version else "built in"
+        return records.encode(replace(self.plugin, path=build))
+
+    @cached_property
     def plugin_identity(self) -> str:
         """Changes with the plugin's build, and with the libraries and driver under it."""
-        files = [Path(self.plugin.path), *self.target.companions(self.plugin.path)]
-        return records.encode(
-            [self.plugin, *map(system.file_identity, files), self.client.version()]
-        )
+        libraries = map(builds.of_library, self.target.companions(self.plugin.path))
+        return records.encode([self.plugin_build, *libraries, self.client.version()])
 
     @property
     def stablehlo_version(self) -> str | None:

@@ -3,16 +3,15 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from pjrtctx._kernels import _native
-from pjrtctx._process import records
+from pjrtctx._process import records, turns
 from pjrtctx._process.atomic import PARTIAL, replacing
-from pjrtctx._targets.system import file_identity, installed, logger
+from pjrtctx._targets.system import installed_version, logger
 from pjrtctx._types.errors import ArgumentError
 
 MAX_BYTES = 4 * 2**30
@@ -32,36 +31,57 @@ class Cache:
 
     @staticmethod
     def key(kind: str, parts: Mapping[str, str]) -> str:
-        """No entry is served to another build of pjrtctx, or of jax, jaxlib or onnx."""
+        """No entry is served to another build of pjrtctx, or other versions of its libraries."""
         named = records.encode({**parts, "passes": _own_identity()})
         return f"{kind}-{digest(named.encode()).hex()}"
 
     @cached_property
-    def folder(self) -> Path | None:
-        if self._choice is False:
-            return None
+    def place(self) -> Path | None:
+        """Where the cache would be, whether or not it can be used."""
         if self._choice is True:
             import platformdirs
 
-            self._choice = platformdirs.user_cache_path("pjrtctx")
-        folder: Path = self._choice
+            return platformdirs.user_cache_path("pjrtctx")
+        return self._choice or None
+
+    @cached_property
+    def refusal(self) -> str:
+        """Why the cache is not in use, if it is not."""
+        if (folder := self.place) is None:
+            return "it is turned off"
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             status = folder.stat()
         except OSError as error:
             logger.info("there is no cache: %s", error)
-            return None
+            return f"its folder cannot be made: {error.strerror}"
         # Entries hold native code, so nobody else may be able to plant one.
-        if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
-            logger.warning("not using the cache in %s, which others can write to", folder)
-            return None
-        return folder
+        if hasattr(os, "geteuid") and (
+            status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022
+        ):
+            reason = "others can write to it"
+        elif not os.access(folder, os.R_OK | os.X_OK):
+            reason = "this user cannot read it, until its owner runs `chmod -R a+rX` on it"
+        else:
+            return ""
+        logger.warning("not using the cache in %s, because %s", folder, reason)
+        return reason
+
+    @property
+    def folder(self) -> Path | None:
+        return None if self.refusal else self.place
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.folder is not None and not os.access(self.folder, os.W_OK)
 
     def get(self, key: str) -> bytes | None:
         if self.folder is None:
             return None
-        path = self.folder / f"{key}{ENTRY}"
-        with suppress(OSError):
+        path = self.folder / _file_name(key)
+        if not all(_libraries()):  # it cannot compile, so it takes what any of them has compiled
+            path = next(self.folder.glob(f"{key}-*{ENTRY}"), path)
+        try:
             with path.open("rb") as file:
                 checksum, payload = file.read(DIGEST_BYTES), file.read()
             if checksum == digest(key.encode(), payload):
@@ -70,17 +90,31 @@ class Cache:
                 return payload
             logger.info("removing the damaged cache entry %s", path)
             path.unlink()
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError):
+                logger.info("cannot use an entry of the cache: %s", error)
         return None
 
     def put(self, key: str, *pieces: bytes) -> None:
-        if self.folder is None or sum(map(len, pieces)) > MAX_BYTES:
+        if self.folder is None or self.is_read_only or sum(map(len, pieces)) > MAX_BYTES:
             return
         try:
-            with replacing(self.folder / f"{key}{ENTRY}", mode=0o600) as file:
+            status = self.folder.stat()
+            readers = status.st_mode & 0o044 if status.st_uid == 0 else 0  # only root's is shared
+            with replacing(self.folder / _file_name(key), mode=0o600 | readers) as file:
                 file.writelines((digest(key.encode(), *pieces), *pieces))
         except OSError as error:
             logger.info("cannot write to the cache: %s", error)
         _evict(self.folder)
+
+    def turn(self, key: str, waits: bool = True) -> AbstractContextManager[bool]:
+        """Lets the processes that share the cache work on `key` one at a time.
+
+        It gives whether this process had its turn at once.
+        """
+        if self.folder is None:
+            return nullcontext(True)
+        return turns.turn(self.folder / f"{key}{PARTIAL}", ORPHAN_SECONDS if waits else 0)
 
     def entries(self) -> dict[str, int]:
         """Each entry's name and bytes, the most recently used first."""
@@ -107,15 +141,26 @@ def digest(*pieces: bytes) -> bytes:
     return running.digest()
 
 
-def own_files() -> list[Path]:
-    return sorted(Path(__file__).parent.parent.rglob("*.py"))
+def _file_name(key: str) -> str:
+    return f"{key}-{digest(repr(_libraries()).encode()).hex()[:16]}{ENTRY}"
+
+
+@cache
+def _libraries() -> tuple[str, ...]:
+    return tuple(map(installed_version, ("jax", "jaxlib", "onnx")))
+
+
+@cache
+def own_source() -> bytes:
+    """Returns a digest of our Python files. It is the same wherever they are installed."""
+    files = sorted((package := Path(__file__).parent.parent).rglob("*.py"))
+    names = repr([file.relative_to(package).parts for file in files])
+    return digest(names.encode(), *(file.read_bytes() for file in files))
 
 
 @cache
 def _own_identity() -> str:
-    libraries = "jax/version.py", "jaxlib/version.py", "onnx/__init__.py"
-    files = [*own_files(), Path(_native.__file__), *chain(*map(installed, libraries))]
-    return digest(*(file_identity(file).encode() for file in files)).hex()
+    return digest(own_source(), Path(_native.__file__).read_bytes()).hex()
 
 
 def _files(folder: Path) -> list[tuple[float, int, Path]]:

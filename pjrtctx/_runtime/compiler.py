@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -89,12 +89,21 @@ class Compiler:
 
     def native_key(self, spec: CompileSpec, device_count: int) -> str:
         """Like the cache's key, but the same on another machine that can run the same code."""
-        backend = self.backend
-        plugin = replace(backend.plugin, path=native_code.build_of(Path(backend.plugin.path)))
-        devices = list(map(backend.target.device_identity, self.devices(device_count)))
-        choices = self.options.graphs, self.options.xla, backend.flags, backend.threads
-        parts = [spec, plugin, devices, choices, native_code.own_build()]
-        return digest(records.encode(parts).encode()).hex()
+        return digest(records.encode([spec, self.needs(device_count)]).encode()).hex()
+
+    def needs(self, device_count: int) -> dict[str, str]:
+        """Returns a digest of each thing that native code is made for, by its name for users."""
+        backend, options = self.backend, self.options
+        devices = self.devices(device_count)
+        parts = {
+            "target": backend.target.name,
+            "build of pjrtctx": native_code.own_build(),
+            "plugin": backend.plugin_build,
+            "kind of device": list(map(backend.target.device_identity, devices)),
+            "choice of options": (self.spec(), options.graphs, options.xla),
+            "setting of XLA_FLAGS": backend.flags,
+        }
+        return {name: digest(records.encode(x).encode()).hex()[:32] for name, x in parts.items()}
 
     def _cache_key(self, program: str, spec: CompileSpec | None) -> str:
         """Everything that decides what is compiled. The cache adds our own build, and jaxlib's."""
@@ -107,7 +116,6 @@ class Compiler:
             "device": repr([(backend.target.device_identity(d), d.is_local) for d in devices]),
             "options": records.encode(backend.xla_overrides(self.options)),
             "flags": backend.flags,
-            "threads": str(backend.threads),
         }
         return Cache.key("program", parts)
 
@@ -122,8 +130,11 @@ class Compiler:
 
     def _compile(self, source: Compilable, spec: CompileSpec, trusted: bytes | None) -> Compiled:
         key, program = self._cache_key(source.digest, spec), None
-        with phase("compile"):
-            if entry := None if self.options.dump_to else trusted or self._cache.get(key):
+        with phase("compile"), ExitStack() as stack:
+            if not (entry := trusted or self._cache.get(key)):
+                stack.enter_context(self._cache.turn(key))
+                entry = self._cache.get(key)
+            if entry and not self.options.dump_to:
                 stored = native_code.unpack(entry)
                 self._link(stored.info)
                 program = self._restore(stored.native, self._where(stored.info))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from pjrtctx._drivers._native import hang_thread_at_exit
 from pjrtctx._drivers.lifetime import Lifetime
+from pjrtctx._process import forking
 
 T = TypeVar("T")
 
@@ -26,7 +27,8 @@ class _Worker:
         hang_thread_at_exit()
         while job := self.jobs.get():
             try:
-                outcome = [(job(), cast(BaseException | None, None))]
+                with forking.undisturbed:
+                    outcome = [(job(), cast(BaseException | None, None))]
             except BaseException as error:
                 outcome = [(None, error)]
             del job  # the caller must be left with the last reference to everything
@@ -39,17 +41,19 @@ class _Worker:
 
 
 _idle: list[_Worker] = []
+forking.in_child(_idle.clear)
 
 
 def interruptibly(client: Lifetime, function: Callable[..., T], *args: Any) -> T:
     """Calls `function`. Ctrl-C abandons the wait, not the call."""
-    client.check_open()  # a forked child has no workers
+    client.check_open()
     if threading.current_thread() is not threading.main_thread():
         return function(*args)  # Python raises signals in the main thread only
     worker = _idle.pop() if _idle else _Worker()
     try:
-        worker.jobs.put(lambda: function(*args))
-        result, error = worker.wait()
+        with forking.waiting():
+            worker.jobs.put(lambda: function(*args))
+            result, error = worker.wait()
     except BaseException:
         client.abandoned = True
         worker.jobs.put(None)

@@ -1,17 +1,15 @@
 """A compiled model, and its form as bytes: a line of JSON, and then the pieces that it lists."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache
 from itertools import accumulate, pairwise
-from pathlib import Path
 from typing import NamedTuple
 
 from pjrtctx._compiler.spec import ProgramInfo
 from pjrtctx._drivers.interface import Program
 from pjrtctx._kernels.native import MEMBERS
 from pjrtctx._process import records
-from pjrtctx._runtime.cache import digest, own_files
+from pjrtctx._runtime.cache import digest, own_source
 
 
 class WeightProgram(NamedTuple):
@@ -58,14 +56,7 @@ def unpack(packed: bytes) -> Stored:
     return Stored(info, native, *others)
 
 
-def build_of(library: Path) -> str:
-    """Tells builds apart without reading all of one. The linker's build id is near the start."""
-    with suppress(OSError), library.open("rb") as file:
-        return f"{library.stat().st_size} {digest(file.read(2**20)).hex()}"
-    return library.name
-
-
 @cache
 def own_build() -> str:
     """Identifies our own code, since native code calls our handlers and has a header of ours."""
-    return digest(repr(MEMBERS).encode(), *(file.read_bytes() for file in own_files())).hex()
+    return digest(repr(MEMBERS).encode(), own_source()).hex()

@@ -12,7 +12,7 @@ from typing import Self, cast
 import numpy as np
 
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._process import records
+from pjrtctx._process import forking, records
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import digest
 from pjrtctx._runtime.compiler import Compiler
@@ -123,6 +123,9 @@ def copy_all(pairs: Sequence[tuple[Buffer | Array, Buffer | Array]], threads: in
 @cache
 def _copiers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MAX_THREADS, "pjrtctx-copy")
+
+
+forking.in_child(_copiers.cache_clear)
 
 
 def resized(backend: Backend, buffer: Buffer, extents: Shape) -> Buffer:

@@ -1,6 +1,5 @@
 """The FFI handlers of one plugin. It reports success for any, so only a compile can tell."""
 
-import threading
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -9,6 +8,7 @@ from pjrtctx._compiler.sites import HOST_HANDLER
 from pjrtctx._drivers.handlers import address_of, forwarding_handler
 from pjrtctx._drivers.interface import Driver
 from pjrtctx._kernels.native import HANDLERS
+from pjrtctx._process import forking
 from pjrtctx._runtime.callbacks import host_handler
 from pjrtctx._targets import jaxlib_kernels
 from pjrtctx._targets.target import Target
@@ -20,7 +20,7 @@ HasHandler = Callable[[str], bool]  # whether a call of this name compiles
 class Registry:
     def __init__(self, driver: Driver, platform: str | None) -> None:
         self._driver, self._platform = driver, platform
-        self._lock = threading.Lock()
+        self._lock = forking.Lock()
         self._accepted: dict[str, int | None] = {}  # the address, unless it is the plugin's own
         self._kept: list[object] = []  # what owns the handlers' code
         self._refusal: str | None = None

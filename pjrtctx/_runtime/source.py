@@ -1,6 +1,6 @@
 """`Source`: a program in any format, and the implementation for one that is already StableHLO."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -49,6 +49,7 @@ class StableHloSource:
     cache: Cache  # which remembers what parsing has found, so that a warm start needs no jaxlib
     function: str | None = None
     platform_index: int | None = None
+    _verdicts: list[bool] = field(default_factory=list, init=False, compare=False)
 
     @cached_property
     def digest(self) -> str:
@@ -83,19 +84,21 @@ class StableHloSource:
         return self.code.encode(errors="surrogatepass") if isinstance(self.code, str) else self.code
 
     def _screened(self) -> bytes:
-        if not self._is_readable:
+        if not self._is_readable():
             raise CompileError(
                 "the StableHLO bytecode is damaged, so badly that jaxlib's reader crashes on it. "
                 "Download or export the model again"
             )
         return self._encoded()
 
-    @cached_property
     def _is_readable(self) -> bool:
-        try:
-            return isinstance(self.code, str) or not helper.call(f"{JOBS}:screen", self.code)
-        except helper.Crashed:
-            return False
+        # Python 3.11's cached_property would hold a lock, which a forked child might inherit.
+        if not self._verdicts and isinstance(self.code, bytes):
+            try:
+                self._verdicts.append(not helper.call(f"{JOBS}:screen", self.code))
+            except helper.Crashed:
+                self._verdicts.append(False)
+        return all(self._verdicts)
 
     def _ask(self, question: str) -> bytes:
         return helper.call(f"{JOBS}:ask", question, self._screened(), self.entry)[0]

@@ -20,6 +20,8 @@ from pjrtctx._types.options import CompileOptions, CreateOptions, PluginOption, 
 
 JAXLIB = "jaxlib"
 FEWEST_RUNS, MOST_RUNS = 4, 16  # that can go side by side; between these, one for each core
+# The instructions that a compiler may use.
+_X86 = re.compile(r"abm|adx|amx|apx|avx|bmi|cx16|f16c|fma|gfni|movbe|pni|popcnt|s?sse|tbm|xop")
 
 
 class Cpu(Target):
@@ -34,9 +36,6 @@ class Cpu(Target):
 
     def find_plugins(self) -> list[str]:
         return super().find_plugins() or [JAXLIB]
-
-    def companions(self, plugin: str) -> list[Path]:
-        return system.installed("jaxlib/version.py")
 
     def needs_probe(self) -> bool:
         # XLA ends the process on a flag that it does not know.
@@ -119,8 +118,9 @@ def _limits(
 def _processor(root: Path) -> str:
     from numpy._core._multiarray_umath import __cpu_features__  # on every system
 
-    described = []
+    described: list[str] = []
     with suppress(OSError), (root / "proc/cpuinfo").open(errors="replace") as lines:
-        first = takewhile(str.strip, lines)
-        described = [line for line in first if re.match("model|flags|Features|CPU (?!r)", line)]
+        for name, _, words in (line.partition(":") for line in takewhile(str.strip, lines)):
+            if name.strip() in ("flags", "Features"):  # x86's flags also describe the hypervisor
+                described = sorted(x for x in words.split() if name[0] == "F" or _X86.match(x))
     return repr([sorted(name for name, has in __cpu_features__.items() if has), described])

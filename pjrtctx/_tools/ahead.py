@@ -13,8 +13,7 @@ from pjrtctx._drivers.device import Device
 from pjrtctx._files import paths as files
 from pjrtctx._formats.model_file import Request
 from pjrtctx._model.binding import Binding
-from pjrtctx._model.loader import Loader
-from pjrtctx._model.plans.catalogue import program_count
+from pjrtctx._model.loader import Loader, program_count
 from pjrtctx._model.runner import Runner
 from pjrtctx._process.progress import progress
 from pjrtctx._runtime.backend import Backend
@@ -147,7 +146,7 @@ def _compile(
     precision: Any,
 ) -> dict[str, Any]:
     binding = Binding(
-        files.to_read(path, "the model"), Request(target.name, cache, function), weights
+        files.to_read(path, files.MODEL), Request(target.name, cache, function), weights
     )
     with files.reading(Path(path)):
         binding.require(target.name)

@@ -42,6 +42,9 @@ def _difference(
     types = ["missing" if a is None else describe(a.shape, a.dtype) for a in (actual, expected)]
     if actual is None or expected is None or types[0] != types[1]:
         return {"matches": False, "problem": "{}, where {} is expected".format(*types)}
+    if actual.dtype.kind in "OSU":  # text
+        apart = 0.0 if np.array_equal(actual, expected) else np.inf
+        return {"matches": not apart, "max_absolute_error": apart, "max_relative_error": apart}
     is_exact = actual.dtype.kind in "biu"
     wide = object if actual.dtype.itemsize == 8 and is_exact else np.complex128
     a, b = actual.ravel().astype(wide), expected.ravel().astype(wide)

@@ -17,6 +17,7 @@ from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._targets.gpu import Gpu
 from pjrtctx._targets.target import Target
+from pjrtctx._tools import caches
 from pjrtctx._types.errors import Error, ExecutionError
 from pjrtctx._types.options import CompileOptions, CreateOptions
 
@@ -42,8 +43,9 @@ def diagnose(ctx: Context) -> dict[str, Any]:
     """Tries each plugin afresh in a child process, step by step, as `pjrtctx doctor` does.
 
     Returns:
-        A dict with the steps and the remedy for each of the `targets`, and the versions and
-        variables that a bug report needs. `healthy` is true unless present hardware fails.
+        A dict with the steps and the remedy for each of the `targets`, the state of the `cache`,
+        and the versions and variables that a bug report needs. `healthy` is true unless present
+        hardware fails.
     """
     targets, variables = (
         [],
@@ -66,6 +68,7 @@ def diagnose(ctx: Context) -> dict[str, Any]:
     return {
         "healthy": all(not each["remedy"] or each["status"] == "no_hardware" for each in targets),
         "targets": targets,
+        "cache": caches.status(ctx),
         "versions": versions,
         "variables": dict(sorted(variables.items())),
     }

@@ -6,17 +6,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pjrtctx._compiler.spec import Survey
-from pjrtctx._files.paths import to_read
-from pjrtctx._formats.model_file import Request
+from pjrtctx._files.paths import MODEL, to_read
+from pjrtctx._formats.model_file import ModelFile, Request
 from pjrtctx._formats.onnx.source import OnnxSource
 from pjrtctx._graph.planning import kinds, planner
 from pjrtctx._model.binding import Binding
-from pjrtctx._model.plans.catalogue import program_count
+from pjrtctx._model.loader import misfit, program_count
 from pjrtctx._model.plans.setting import MODULE, Policy, policy_for
 from pjrtctx._model.platform import Platform
 from pjrtctx._runtime.linker import Linker
 from pjrtctx._runtime.source import StableHloSource
 from pjrtctx._types.errors import Error
+from pjrtctx._types.options import CompileOptions
 from pjrtctx._types.spec import TensorSpec
 from pjrtctx._types.tree import dotted, leaves
 from pjrtctx._weights.upload import check_room
@@ -41,14 +42,16 @@ def inspect(
         A report that can be written as JSON. It has the `format`, `inputs`, `outputs`, `weights`
         and `operations`, and `can_run` with a list of `obstacles`. `taps` are the custom calls that
         have no handler and return nothing. The `plan` lists the model's steps, each with how it
-        `runs`, the reason for its cut, and the operations in it that need exact sizes.
+        `runs`, the reason for its cut, and the operations in it that need exact sizes. For a
+        bundle, `native_code_fits` says whether this platform can use its compiled code, and
+        `native_code_misfit` says why not.
 
     Raises:
         LoadError: The file cannot be read, or the weights do not fit it.
     """
     backend = platform._backend
     request = Request(platform.target, backend.cache, function)
-    binding = Binding(to_read(path, "the model"), request, weights)
+    binding = Binding(to_read(path, MODEL), request, weights)
     file, holders = binding.file, binding.likely_weights()
     survey = file.source.survey()
     needed = [
@@ -74,6 +77,7 @@ def inspect(
         "buckets": {name: list(sizes) for name, sizes in file.buckets.items()},
         "device_count": file.device_count,
         "executables": program_count(file.native),
+        **_fit(platform, file),
         "custom_calls": list(survey.calls),
         "taps": [name for name in unresolved if name in survey.taps],
         "operations": dict(sorted(survey.operations.items(), key=lambda item: -item[1])),
@@ -82,6 +86,17 @@ def inspect(
         "can_run": not obstacles,
         "obstacles": obstacles,
     }
+
+
+def _fit(platform: Platform, file: ModelFile) -> dict[str, Any]:
+    why = None
+    if program_count(file.native):
+        try:
+            options = (CompileOptions(matmul_precision=each) for each in (None, "default"))
+            why = min(misfit(file, platform._compiler(None, None, None, each)) for each in options)
+        except Error as error:  # such as too few devices
+            why = str(error)
+    return {"native_code_fits": None if why is None else not why, "native_code_misfit": why or None}
 
 
 def _plan(binding: Binding, target: str, callbacks: list[str]) -> list[dict[str, Any]]:

@@ -17,6 +17,7 @@ from pjrtctx._model.platform import Platform
 from pjrtctx._process import jax_internals
 from pjrtctx._process.phases import Span, phase, recording
 from pjrtctx._process.progress import progress
+from pjrtctx._tools import peer
 from pjrtctx._tools.profile import by_kernel
 from pjrtctx._tools.values import call_with, sample_inputs
 from pjrtctx._types.errors import ArgumentError
@@ -33,6 +34,7 @@ def benchmark(
     *,
     calls: int | None = None,
     trace: str | os.PathLike[str] | None = None,
+    against_onnxruntime: bool = False,
 ) -> dict[str, Any]:
     """Times the loading of a model, its first call, and then calls of the settled model.
 
@@ -44,6 +46,8 @@ def benchmark(
         inputs: A function that returns a value for each of the model's inputs, by name.
         calls: The number of calls to time. The default is two seconds' worth.
         trace: A file to write a trace to, which Perfetto opens.
+        against_onnxruntime: Whether to run the same ONNX file and inputs in ONNX Runtime too. The
+            report's `onnxruntime` then has the `largest_difference`, and our `time_ratio` to it.
 
     Returns:
         A report that can be written as JSON. On a CPU, its `kernels` say where a call's time goes.
@@ -56,7 +60,9 @@ def benchmark(
     with recording() as spans:
         with phase("load"):
             model = load()
-        args, kwargs = call_with(model, inputs(model))
+        if against_onnxruntime:
+            peer.require(model)
+        args, kwargs = call_with(model, feed := inputs(model))
         with phase("first call"):
             model.run(*args, **kwargs)
         with phase("settle"):
@@ -88,7 +94,7 @@ def benchmark(
     later = sum(s.duration for s in loading if s.start >= settled and s.name == "compile") / 1e6
 
     percentiles = {f"p{n}": float(np.percentile(seconds, n)) * 1e3 for n in (50, 90, 99)}
-    return {
+    report = {
         "platform": platform.target,
         "device": model.device.kind,
         "load_ms": total("load") + prepared + later - total("compile"),
@@ -103,6 +109,9 @@ def benchmark(
         "kernels": kernels,
         "steps": steps,
     }
+    if against_onnxruntime:  # last, so that its memory and threads are in no other figure
+        report["onnxruntime"] = peer.compare(model, feed, len(seconds))
+    return report
 
 
 def _by_step(call: Callable[[], object], repeats: int) -> list[dict[str, Any]]:

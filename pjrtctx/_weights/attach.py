@@ -1,13 +1,13 @@
 """Gives a compiled program its weights, in the forms that it asks for, from the store."""
 
 import copy
-import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Self
 
 from pjrtctx._compiler.spec import Form
 from pjrtctx._drivers.device import Device, first_local
+from pjrtctx._process import forking
 from pjrtctx._process.phases import phase
 from pjrtctx._process.progress import progress
 from pjrtctx._runtime import layouts
@@ -37,7 +37,7 @@ class BoundWeights:
         self.backend, self.store, self.weights, self.devices = backend, store, weights, devices
         self.device = first_local(devices)
         self.resident = {w for w in weights.values() if upload.is_resident(w.values(), self.device)}
-        self._lock = threading.Lock()  # so that two programs do not make the same form
+        self._lock = forking.Lock()  # so that two programs do not make the same form
         absent = {at: w.values() for at, w in weights.items() if not self._lossless(w)}
         upload.check_room(backend, absent, devices)
 

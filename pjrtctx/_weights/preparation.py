@@ -25,6 +25,7 @@ from pjrtctx._weights.tensor import Tensor
 if TYPE_CHECKING:
     from pjrtctx._weights.attach import BoundWeights
 
+ADOPTED_BYTES = 2**14  # a smaller form is simply copied
 TIDY_BYTES = 32 * 2**20  # after which the copies that new forms have replaced go back to the system
 
 
@@ -70,7 +71,9 @@ class Preparation:
                     self._values[index] = self._compute(self._forms[index])
                     self._release(self._forms[index].operands, uses)
                 index = self._inputs[at]
-                buffer = self._upload(self._values[index], self._splits[at])
+                buffer = self._adopted(index) if self._splits[at] is None else None
+                if buffer is None:
+                    buffer = self._upload(self._values[index], self._splits[at])
                 self._release([index], uses)
                 entries[at] = bound.store.add(keys[at], buffer, self._chain(index))
                 self._hand_over(index, entries[at], as_they_are)
@@ -135,6 +138,14 @@ class Preparation:
         if (results := launcher.start(buffers)) is None:
             raise ArgumentError("a weight was deleted or donated while the model was loading")
         return results[0].wait()
+
+    def _adopted(self, index: int) -> Buffer | None:
+        """Uses the memory that the interpreter has for a form, which forked workers then share."""
+        origin, bound = self._forms[self._origins[index]], self._bound
+        if origin.operation != "weight" or self._nbytes(index) < ADOPTED_BYTES:
+            return None
+        array = self._weight(origin).holding(self._values[index])
+        return None if array is None else bound.backend.client.adopt(array, bound.device)
 
     def _upload(self, tensor: Tensor, split: Placement | None) -> Buffer:
         if split is None:

@@ -1,11 +1,11 @@
 """A nameless temporary file, for the original values of weights that are held in another form."""
 
 import os
-import threading
 import weakref
 
 import numpy as np
 
+from pjrtctx._process import forking
 from pjrtctx._types.dtypes import Array
 from pjrtctx._weights.tensor import Tensor
 
@@ -16,8 +16,9 @@ class Spill:
     def __init__(self) -> None:
         import tempfile
 
-        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
+        self._file, self._lock = tempfile.TemporaryFile(), forking.Lock()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
+        self.writer = os.getpid()  # a forked child shares the file, and so may only read it
 
     def put(self, values: Array) -> Tensor:
         with self._lock:

@@ -6,7 +6,7 @@ their entries, and the store only finds them, so an entry goes when its last use
 
 import itertools
 import math
-import threading
+import os
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -17,6 +17,7 @@ import numpy as np
 from pjrtctx._compiler.spec import Form
 from pjrtctx._drivers import dlpack
 from pjrtctx._drivers.buffer import Buffer
+from pjrtctx._process import forking
 from pjrtctx._runtime.padded import is_addressable
 from pjrtctx._types.dtypes import Array
 from pjrtctx._weights.evaluate import undo
@@ -58,6 +59,8 @@ class Held:
 def _has_same_bytes(a: Array, b: Array) -> bool:
     if a.nbytes != b.nbytes or not (a.flags.c_contiguous and b.flags.c_contiguous):
         return False
+    if a.ctypes.data == b.ctypes.data:
+        return True
     x, y = (each.reshape(-1).view(np.uint8) for each in (a, b))
     parts = (slice(at, at + CHUNK_BYTES) for at in range(0, len(x), CHUNK_BYTES))
     return all(np.array_equal(x[each], y[each]) for each in parts)
@@ -76,7 +79,7 @@ class Weight:
         self._is_borrowed = self._is_from_file or isinstance(tensor.content, np.ndarray)
 
         self._held, self._entries = weakref.WeakSet[Held](), weakref.WeakSet[Entry]()
-        self._lock = threading.Lock()
+        self._lock = forking.Lock()
 
     def read_in(self) -> None:
         """Takes the values into memory of its own, unless it already has them."""
@@ -104,6 +107,19 @@ class Weight:
             for entry in self._entries:
                 held.move_into(entry)
         return held
+
+    def holding(self, form: Tensor) -> Array | None:
+        """Returns an array that it keeps anyway and that has the same bytes as `form`, if any."""
+        if not isinstance(array := form.content, np.ndarray) or array.dtype != form.dtype:
+            return None
+        home = self._home
+        with self._lock:
+            kept = [each.array for each in self._held if each.array.nbytes == array.nbytes]
+        if isinstance(home, Tensor) and home.content is array and not self._is_borrowed:
+            kept.append(array)
+        row_major = np.asarray(array, order="C") if kept else array
+        alike = (each for each in kept if _has_same_bytes(each, row_major))
+        return next((x.reshape(-1).view(form.dtype).reshape(form.shape) for x in alike), None)
 
     def share(self, entry: Entry) -> None:
         """Notes a program's form, so that the interpreter need not keep the same bytes too."""
@@ -150,7 +166,8 @@ class WeightStore:
         """Keeps as little as it safely can of a weight that no entry in use can give back."""
         if weight._is_from_file and not weight._spare and weight.nbytes >= SPILLED_BYTES:
             with suppress(OSError):  # it then stays in memory
-                self._spill = weakref.ref(spill := self._spill() or Spill())
+                if (spill := self._spill()) is None or spill.writer != os.getpid():
+                    self._spill = weakref.ref(spill := Spill())
                 weight._spare = spill.put(weight.values().read())
         if weight._spare:
             weight._home, weight._is_borrowed = weight._spare, False

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pjrtctx._drivers.buffer import Buffer
+from pjrtctx._drivers.interface import ALIGNMENT
 from pjrtctx._files.paths import reading, reopener, version_of
 from pjrtctx._runtime.arguments import host_array
 from pjrtctx._types.dtypes import Array, DType
@@ -30,7 +31,8 @@ class Tensor(NamedTuple):
     def read(self) -> Array:
         if not callable(self.content):
             return host_array(self.content, "a weight")
-        array = np.empty(self.shape, self.dtype)
+        memory = np.empty(self.nbytes + ALIGNMENT, np.uint8)
+        array = np.ndarray(self.shape, self.dtype, memory, -memory.ctypes.data % ALIGNMENT)
         self.content(array)
         return array
 

@@ -9,21 +9,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pjrtctx.onnx._install import install
+from pjrtctx.onnx._metadata import ModelMetadata, NodeArg
 from pjrtctx.onnx._options import (
     ExecutionMode,
     ExecutionOrder,
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
-    disable_telemetry_events,
-    enable_telemetry_events,
-    preload_dlls,
-    set_default_logger_severity,
-    set_default_logger_verbosity,
     set_seed,
 )
 from pjrtctx.onnx._providers import get_all_providers, get_available_providers, get_device
-from pjrtctx.onnx._session import InferenceSession, ModelMetadata, NodeArg
+from pjrtctx.onnx._session import InferenceSession
+from pjrtctx.onnx._tuning import (
+    OrtAllocatorType,
+    OrtArenaCfg,
+    OrtDevice,
+    OrtMemoryInfo,
+    OrtMemType,
+    create_and_register_allocator,
+    disable_telemetry_events,
+    enable_telemetry_events,
+    get_build_info,
+    get_version_string,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
+)
 from pjrtctx.onnx._values import IOBinding, OrtValue
 
 if TYPE_CHECKING:
@@ -36,7 +48,7 @@ if TYPE_CHECKING:
         supports_device,
     )
 
-__version__ = "1.23.0"  # of ONNX Runtime, which libraries check before they use a part of it
+__version__ = get_version_string()
 
 __all__ = [
     "Backend",
@@ -47,14 +59,22 @@ __all__ = [
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtDevice",
+    "OrtMemType",
+    "OrtMemoryInfo",
     "OrtValue",
     "RunOptions",
     "SessionOptions",
+    "create_and_register_allocator",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
+    "get_version_string",
     "install",
     "is_compatible",
     "preload_dlls",
@@ -63,6 +83,7 @@ __all__ = [
     "run_node",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
     "set_seed",
     "supports_device",
 ]

@@ -1,6 +1,7 @@
-"""Runs a program with pjrtctx in the place of ONNX Runtime."""
+"""Runs a program with pjrtctx in the place of ONNX Runtime, in its subprocesses too."""
 
 import argparse
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -20,6 +21,9 @@ try:
     install(options.target)
 except Error as error:
     parser.error(str(error))
+folders = [str(Path(__file__).absolute().with_name("_site")), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+os.environ["PJRTCTX_ONNX_TARGET"] = options.target or ""
 sys.argv = [options.program, *options.arguments]
 if options.m:
     runpy.run_module(options.program, run_name="__main__", alter_sys=True)

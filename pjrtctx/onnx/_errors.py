@@ -34,7 +34,8 @@ def _counterparts(error: Error) -> tuple[str, ...]:
     if isinstance(error, LoadError):
         if isinstance(error.__cause__ or error.__context__, FileNotFoundError):
             return "NoSuchFile", "Fail"
-        return "Fail", "InvalidGraph", "InvalidProtobuf", "NotImplemented"
+        is_readable = error.code == "UNIMPLEMENTED"
+        return "Fail", "InvalidGraph", "NotImplemented", *["InvalidProtobuf"] * (not is_readable)
     if isinstance(error, PlatformUnavailable):
         return "EPFail", "Fail"
     if isinstance(error, ArgumentError):

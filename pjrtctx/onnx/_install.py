@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pjrtctx._targets.system import import_folders
 from pjrtctx._types.errors import ArgumentError
 from pjrtctx.onnx import _errors, _providers
 
@@ -18,7 +19,7 @@ _BACKEND = ("Backend", "is_compatible", "prepare", "run_model", "run_node", "sup
 
 
 def install(target: str | None = None) -> None:
-    """Makes `import onnxruntime` give pjrtctx, for the rest of this process.
+    """Makes `import onnxruntime` give pjrtctx, in this process and in those of `multiprocessing`.
 
     If ONNX Runtime is installed, its tools, such as `onnxruntime.quantization`, still import.
 
@@ -40,13 +41,13 @@ def install(target: str | None = None) -> None:
     _providers.override(target)
     if NAME in sys.modules:
         return
-    real = importlib.util.find_spec(NAME)
+    _pass_on_to_children()
+    real = PathFinder.find_spec(NAME)
     folders = list(real.submodule_search_locations or ()) if real else []
     inner = [str(Path(each, "capi")) for each in folders]
     names = {name: getattr(own, name) for name in own.__all__ if name not in _BACKEND}
-    version = {"__version__": own.__version__, "get_version_string": lambda: own.__version__}
     state = {**names, **_errors.CLASSES, "__getattr__": partial(_from_extension, tuple(inner))}
-    _add(NAME, {**names, **version, "_is_pjrtctx": True}, folders)
+    _add(NAME, {**names, "__version__": own.__version__, "_is_pjrtctx": True}, folders)
     _add(f"{NAME}.backend", {"__getattr__": own.__getattr__})
     _add(f"{NAME}.capi", {}, inner)
     for each in ("onnxruntime_pybind11_state", "_pybind_state", "onnxruntime_inference_collection"):
@@ -55,6 +56,23 @@ def install(target: str | None = None) -> None:
         from pjrtctx.onnx._listing import Listing
 
         sys.meta_path.append(Listing(NAME, own.__version__))
+
+
+class _Installer:
+    """Installs pjrtctx in the process that unpickles it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        code = "import sys; sys.path[:] = path; import pjrtctx.onnx; pjrtctx.onnx.install(target)"
+        path = list(map(str, import_folders()))
+        return exec, (code, {"path": path, "target": next(iter(_providers._overrides), None)})
+
+
+def _pass_on_to_children() -> None:
+    """A spawned child reads its preparation data before it imports any of the user's code."""
+    from multiprocessing import spawn
+
+    usual = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: {**usual(name), "pjrtctx": _Installer()}
 
 
 def _add(name: str, contents: Mapping[str, Any], folders: list[str] | None = None) -> None:

@@ -74,6 +74,10 @@ class SessionOptions(SimpleNamespace):
         for pair in zip(names, ort_values, strict=True):
             self.add_initializer(*pair)
 
+    def has_providers(self) -> bool:
+        """Returns False, since providers are given to the session itself."""
+        return False
+
     def register_custom_ops_library(self, path: str) -> None:
         """Accepts a library without loading it. A model that needs its operators is refused."""
 
@@ -119,23 +123,3 @@ def set_seed(seed: int) -> None:
     from pjrtctx._graph.operators import random
 
     random.set_seed(seed)
-
-
-def set_default_logger_severity(severity: int) -> None:
-    """Has no effect. pjrtctx writes to Python's logger named "pjrtctx"."""
-
-
-def set_default_logger_verbosity(verbosity: int) -> None:
-    """Has no effect. pjrtctx writes to Python's logger named "pjrtctx"."""
-
-
-def disable_telemetry_events() -> None:
-    """Has no effect, since pjrtctx sends no telemetry."""
-
-
-def enable_telemetry_events() -> None:
-    """Has no effect, since pjrtctx sends no telemetry."""
-
-
-def preload_dlls(*args: Any, **kwargs: Any) -> None:
-    """Has no effect, since a plugin finds its own libraries."""

@@ -1,7 +1,8 @@
 """Turns ONNX Runtime's providers into a platform and a device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from pjrtctx._context.context import Context
@@ -25,8 +26,14 @@ class Placement(NamedTuple):
 
 def override(target: str | None) -> None:
     if target is not None:
-        platform(target, None)
+        _vetted(target)
     _overrides[:] = filter(None, [target])
+
+
+@cache
+def _vetted(target: str) -> str:
+    """Opens nothing, so that a process that only asks can still fork workers for a GPU."""
+    return Context()._would_select(None if target == AUTO else target)
 
 
 @cache
@@ -38,15 +45,24 @@ def platform(target: str, threads: int | None) -> Platform:
     )
 
 
-def place(
-    providers: Sequence[Any] | None, options: Sequence[Any] | None, threads: int
-) -> Placement:
-    listed = [providers] if isinstance(providers, str) else list(providers or ())
-    if options and len(options) != len(listed):
-        raise ArgumentError("provider_options must have one dict for each of providers")
-    pairs = zip(listed, options or [{}] * len(listed), strict=True)
-    asked: Mapping[str, Any] = dict((n, own) if isinstance(n, str) else n for n, own in pairs)
-    wanted = "cpu" if asked.keys() == {CPU} else AUTO
+def _asked(providers: Any, options: Any) -> dict[str, Mapping[str, Any]]:
+    """Returns each provider's options. ONNX Runtime runs with each of these forms."""
+    is_pair = isinstance(providers, tuple) and isinstance([*providers, 0, 0][1], Mapping)
+    listed = [providers] if isinstance(providers, str) or is_pair else list(providers or ())
+    given = [options] if isinstance(options, Mapping) else list(options or ())
+    pairs = zip(listed, chain(given, repeat({})), strict=False)
+    try:
+        named = ((n, own) if isinstance(n, str) else n for n, own in pairs)
+        return {name: dict(own or {}) for name, own in named}
+    except (TypeError, ValueError):
+        raise ArgumentError(
+            "providers must be names, or pairs of a name and a dict, and provider_options dicts"
+        ) from None
+
+
+def place(providers: Any, options: Any, threads: int) -> Placement:
+    asked = _asked(providers, options)
+    wanted = "cpu" if next(iter(asked), None) == CPU else AUTO  # the first takes every node
     chosen = platform(next(iter(_overrides), wanted), max(threads, 0) or None)
     name = _name(chosen.target)
     # A library that asks for TensorRT or MIGraphX still means that card.
@@ -68,7 +84,7 @@ def get_all_providers() -> list[str]:
 
 def get_available_providers() -> list[str]:
     """Returns the name that ONNX Runtime would have for the best device here, then the CPU's."""
-    return list(place(None, None, 0).providers)
+    return list(dict.fromkeys([_name(_vetted(next(iter(_overrides), AUTO))), CPU]))
 
 
 def get_device() -> str:

@@ -1,14 +1,13 @@
 """`InferenceSession`, as ONNX Runtime has it."""
 
 import os
-import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,11 +21,13 @@ from pjrtctx._model.binding import Binding
 from pjrtctx._model.loader import Loader
 from pjrtctx._model.model import Model, waiters
 from pjrtctx._model.runner import Runner
+from pjrtctx._process import forking
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._targets.system import logger
-from pjrtctx._types.errors import ArgumentError, Error, ExecutionError, LoadError
-from pjrtctx.onnx import _providers
+from pjrtctx._types.errors import ArgumentError, Error, ExecutionError
+from pjrtctx.onnx import _origin, _providers
 from pjrtctx.onnx._errors import translated
+from pjrtctx.onnx._metadata import ModelMetadata, NodeArg, Signature
 from pjrtctx.onnx._options import RunOptions, SessionOptions, require_own
 from pjrtctx.onnx._values import IOBinding, OrtValue
 
@@ -34,36 +35,32 @@ DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 Names = Sequence[str] | None
 
-
-class NodeArg(NamedTuple):
-    """An input or an output. In `shape`, a size that varies has its name, or else None."""
-
-    name: str
-    shape: list[int | str | None]
-    type: str
-
-
-class ModelMetadata(SimpleNamespace):
-    """What a model says of itself, in fields such as `custom_metadata_map`."""
+_as_text = np.frompyfunc(lambda x: x if isinstance(x, str | bytes) else str(x), 1, 1)
 
 
 class InferenceSession:
     """Runs an ONNX model through the methods of ONNX Runtime's class of the same name.
 
-    Its errors are pjrtctx's, and are also caught as ONNX Runtime's classes.
+    Its errors are pjrtctx's, and are also caught as ONNX Runtime's classes. It can be pickled:
+    as its path while that file is unchanged, and otherwise with the whole model.
 
     Args:
         path_or_bytes: A path, as for `Platform.load`, or a serialized model.
         sess_options: A `SessionOptions`.
-        providers: ONNX Runtime's names. A list of nothing but "CPUExecutionProvider" chooses the
+        providers: ONNX Runtime's names. A list that starts with "CPUExecutionProvider" chooses the
             CPU. Anything else chooses the best device, as `Context.auto_platform` does.
         provider_options: A dict for each provider. `device_id` and `use_tf32` have an effect.
         buckets: The bounds to compile for some dimensions, as for `Platform.load`.
+        trust_native: Whether to run a bundle's native code, as for `Platform.load`.
         **kwargs: ONNX Runtime's other keywords, which only tune it and are ignored.
 
     Raises:
         LoadError: The model cannot be read, or has operators that are not supported.
     """
+
+    _address: str | None
+    _reference: Any  # how it was last pickled
+    _own_attributes: set[str]  # which are made again when it is unpickled
 
     def __init__(
         self,
@@ -73,24 +70,24 @@ class InferenceSession:
         provider_options: Any = None,
         *,
         buckets: Mapping[str, Iterable[int]] | None = None,
+        trust_native: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._sess_options: Any = sess_options or SessionOptions()
-        self._buckets, self._lock = buckets, threading.Lock()
-        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
-        with translated():
-            require_own(self._sess_options, SessionOptions)
-            self._place(providers, provider_options)
-            self._read(path_or_bytes)
-            self._model_path = None if self._model_bytes else os.fspath(path_or_bytes)
-            self._model = self._variant((), ())
-        if copy := getattr(self._sess_options, "optimized_model_filepath", None):
-            from onnx import ModelProto, load_external_data_for_model, save_model
+        options = sess_options or SessionOptions()
+        self._open(path_or_bytes, options, providers, provider_options, buckets, trust_native)
+        if copy := getattr(options, "optimized_model_filepath", None):
+            _origin.write_copy(self._binding, copy)
 
-            path = self._binding.path
-            whole = ModelProto.FromString(self._model_bytes or path.read_bytes())
-            load_external_data_for_model(whole, str(self._request.data_folder or path.parent))
-            save_model(whole, copy, "protobuf")
+    def __getstate__(self) -> tuple[Any, ...]:
+        model = _origin.to_pickle(self._binding, self._address, self._request, self._reference)
+        self._reference = model if isinstance(model, _origin.Reference) else None
+        added = {name: x for name, x in vars(self).items() if name not in self._own_attributes}
+        given = self._sess_options, *self._asked, self._buckets, self._request.trusts
+        return (model, *given), added
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._open(*state[0])
+        vars(self).update(state[1])
 
     def run(
         self, output_names: Names, input_feed: Mapping[str, Any], run_options: Any = None
@@ -120,7 +117,8 @@ class InferenceSession:
     ) -> list[OrtValue]:
         """Does what `run` does, and leaves the results on the device."""
         results = self._run(output_names, input_dict_ort_values, run_options, on_device=True)
-        return [OrtValue(each, self._placement.platform.target) for each in results]
+        pairs = zip(output_names or self._outputs, results, strict=True)
+        return [self._value(name, each, self._placement.platform.target) for name, each in pairs]
 
     def run_async(
         self,
@@ -149,11 +147,12 @@ class InferenceSession:
         inputs, outputs = iobinding._inputs, iobinding._outputs
         if not outputs:
             raise ArgumentError("no output is bound")
+        uses = Counter(map(id, inputs.values()))  # a run may consume only what it reads once
         caches = {
             past: present
             for past, present in self._caches.items()
             if past in inputs and inputs[past] is outputs.get(present)
-            if not inputs[past]._is_shared
+            if not inputs[past]._is_shared and uses[id(inputs[past])] == 1
         }
         try:
             results = self._run(list(outputs), inputs, run_options, True, donated=list(caches))
@@ -163,28 +162,27 @@ class InferenceSession:
             raise
         iobinding._results = []
         with translated(), ExitStack() as assignments:  # all are made, even if one fails
-            for target, result in zip(outputs.values(), results, strict=True):
+            for (name, target), result in zip(outputs.items(), results, strict=True):
                 if isinstance(target, OrtValue):
                     assignments.callback(target._assign, result)
-                own = OrtValue(result, target) if isinstance(target, str) else target
+                own = self._value(name, result, target) if isinstance(target, str) else target
                 iobinding._results.append(own)
 
     def get_inputs(self) -> list[NodeArg]:
         """Returns the `name`, `shape` and `type` of each input."""
-        return [self._described(spec.name) for spec in self._about.inputs]
+        return list(self._inputs_meta)
 
     def get_outputs(self) -> list[NodeArg]:
         """Returns the `name`, `shape` and `type` of each output."""
-        return [self._described(spec.name) for spec in self._about.outputs]
+        return list(self._outputs_meta)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """Returns the inputs that have a default, and so may be left out."""
-        return list(map(self._described, self._about.overridable))
+        return list(self._overridable_initializers)
 
     def get_modelmeta(self) -> ModelMetadata:
         """Returns the model's metadata."""
-        about = self._about
-        return ModelMetadata(**about.about._asdict(), custom_metadata_map=dict(about.metadata))
+        return self._model_meta
 
     def get_providers(self) -> list[str]:
         """Returns the name that ONNX Runtime would have for the device in use, then the CPU's."""
@@ -218,35 +216,64 @@ class InferenceSession:
     def _caches(self) -> dict[str, str]:
         return self._model._runner.plan.caches()
 
+    def _value(self, output: str, result: Any, device: str) -> OrtValue:
+        value = OrtValue(result, device)
+        value._declared = self._about.declared[output].type
+        return value
+
     def _setting(self, kind: str) -> dict[str, Any]:
         return getattr(self._sess_options, f"_{kind}", {})
+
+    @forking.undisturbed
+    def _open(
+        self, model: Any, options: Any, providers: Any, own: Any, buckets: Any, trusts: bool
+    ) -> None:
+        earlier = set(vars(self))  # a subclass's
+        self._sess_options: Any = options
+        self._buckets, self._lock, self._reference = buckets, forking.Lock(), None
+        with translated():
+            require_own(options, SessionOptions)
+            self._place(providers, own)
+            self._read(model, trusts is True)
+            self._model = self._variant((), ())
+        self._address = _origin.address_of(model)
+        self._model_bytes = model if isinstance(model, bytes) else None
+        self._model_path = (
+            os.fspath(model) if isinstance(model, str | os.PathLike) else self._address
+        )
+        self._own_attributes = {*vars(self), "_own_attributes", "_caches"} - earlier
 
     def _place(self, providers: Any, options: Any) -> None:
         threads = getattr(self._sess_options, "intra_op_num_threads", 0)
         self._placement = _providers.place(providers, options, threads)
+        self._asked, self._provider_options = (providers, options), dict(self._placement.providers)
+        self._providers = list(self._provider_options)
         self._variants: dict[Any, Model] = {}
 
-    def _read(self, model: Any) -> None:
+    def _read(self, model: Any, trusts: bool) -> None:
         platform, data = self._placement.platform, self._setting("entries").get(DATA_FOLDER)
-        cache, file = platform._backend.cache, None
-        if isinstance(model, bytes) and not cache.is_named:
+        cache = platform._backend.cache
+        if isinstance(model, bytes | _origin.Contents) and not cache.is_named:
             cache = Cache(False)  # people pass bytes to keep a decrypted model off the disk
-        self._request = Request(platform.target, cache, None, data and Path(data))
-        if isinstance(model, bytes):
-            with paths.reading(path := Path("the given bytes")):
-                file = onnx.from_bytes(model, self._request)
-        else:
-            path = paths.to_read(model, "the model")
-        self._binding = binding = Binding(path, self._request, file=file)
+        given = {} if isinstance(model, _origin.Contents) else self._setting("initializers")
+        self._request = Request(platform.target, cache, None, data and Path(data), [*given], trusts)
+        path, file = _origin.read(model, self._request)
+        stored = {spec.name for spec in cast(OnnxSource, file.source).description.initializers}
+        given = {name: array for name, array in given.items() if name in stored}
+        self._binding = Binding(path, self._request, given or None, file=file)
         with paths.reading(path):
-            if not isinstance(source := binding.file.source, OnnxSource):
-                raise LoadError("it is not an ONNX model")
-            binding.require(platform.target)
-        stored = {spec.name for spec in source.description.initializers}
-        if given := {n: x for n, x in self._setting("initializers").items() if n in stored}:
-            self._binding = Binding(path, self._request, given, file=binding.file)
+            self._binding.require(platform.target)
         self._source = cast(OnnxSource, self._binding.file.source)
         self._about = about = self._source.description
+        signature = Signature(
+            self._source, self._setting("by_name"), self._setting("by_denotation")
+        )
+        self._inputs_meta = [signature.input(spec.name) for spec in about.inputs]
+        self._outputs_meta = [signature.output(spec.name) for spec in about.outputs]
+        self._overridable_initializers = list(map(signature.input, about.overridable))
+        metadata = dict(about.metadata)
+        self._model_meta = ModelMetadata(**about.about._asdict(), custom_metadata_map=metadata)
+        self._texts = [each.name for each in self._inputs_meta if each.type == "tensor(string)"]
         self._outputs = {spec.name: at for at, spec in enumerate(about.outputs)}
         self._dtypes = {s.name: s.dtype for s in (*about.initializers, *about.inputs)}
         self._scalars = [spec.name for spec in about.inputs if spec.shape == ()]
@@ -255,15 +282,15 @@ class InferenceSession:
         }
         self._fixed = [
             (spec.name, axis, size)
-            for spec in about.inputs
-            for axis, size in enumerate(self._described(spec.name).shape)
+            for spec, described in zip(about.inputs, self._inputs_meta, strict=True)
+            for axis, size in enumerate(described.shape)
             if isinstance(size, int) and size != spec.shape[axis]
         ]
         logger.info("the session for %s runs on %s", path, self._placement.device)
 
     def _variant(self, changed: Sequence[str], donated: Sequence[str]) -> Model:
         """Returns the model with some inputs fed in another way, and some consumed."""
-        with self._lock:
+        with forking.undisturbed, self._lock:
             if (key := (tuple(changed), tuple(donated))) not in self._variants:
                 binding, (platform, device, options, _) = self._binding, self._placement
                 if changed or donated:
@@ -280,18 +307,9 @@ class InferenceSession:
                     options = replace(options, xla={"xla_gpu_deterministic_ops": True})
                 compiler = platform._compiler(None, device, None, options)
                 compiler = replace(compiler, own_cache=self._request.cache)
-                loader = Loader(binding, compiler, platform._store)
+                loader = Loader(binding, compiler, platform._store, self._request.trusts)
                 self._variants[key] = Model(Runner(loader, self._buckets, is_steady))
             return self._variants[key]
-
-    def _described(self, name: str) -> NodeArg:
-        type, shape, denotations = self._about.declared[name]
-        by_name, by_denotation = self._setting("by_name"), self._setting("by_denotation")
-        sizes = [
-            n if isinstance(n, int) else by_name.get(n, by_denotation.get(what.lower(), n or None))
-            for n, what in zip(shape, denotations, strict=True)
-        ]
-        return NodeArg(name, sizes, type)
 
     def _run(
         self,
@@ -309,8 +327,13 @@ class InferenceSession:
                     f"the model has no output {unknown[0]!r}; it has {', '.join(self._outputs)}"
                 )
             feed = self._optional | {
-                n: x if type(x) is np.ndarray else self._fed(n, x) for n, x in given.items()
+                name: x if type(x) is np.ndarray else self._fed(name, x)
+                for name, x in given.items()
+                if x is not None
             }
+            for name in self._texts:
+                if isinstance(text := feed.get(name), np.ndarray) and text.dtype.hasobject:
+                    feed[name] = np.asarray(_as_text(text), object)
             for name, axis, size in self._fixed:
                 if name in feed and getattr(feed[name], "shape", ())[axis : axis + 1] != (size,):
                     raise ArgumentError(f"the options fix axis {axis} of {name!r} at {size}")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,8 @@ from pjrtctx.onnx._addresses import CardMemory, memory_at
 
 class OrtValue:
     """A tensor that a session takes or gives. It holds a NumPy array, or a Buffer on the device."""
+
+    _declared = ""  # the type of a result, as its model names it
 
     def __init__(self, content: Any, device: str = "cpu", is_shared: bool = False) -> None:
         # The memory of a shared one is also the user's, so results are written into it.
@@ -54,7 +57,10 @@ class OrtValue:
         """Takes another library's array."""
         if isinstance(data, Buffer):
             return cls(data, data.device.target)
-        array = data if isinstance(data, np.ndarray) else dlpack.view(data)
+        array = data if isinstance(data, np.ndarray) else None
+        with suppress(Exception):  # NumPy knows whether it may write, but knows fewer types
+            array = np.from_dlpack(data) if array is None else array
+        array = dlpack.view(data) if array is None else array
         if data.__dlpack_device__()[0] != dlpack.HOST[0]:  # a copy, which no result may go into
             array.flags.writeable = False
         return cls(array, is_shared=True)
@@ -76,8 +82,9 @@ class OrtValue:
         return int(self._content.ctypes.data)
 
     def update_inplace(self, data: Any) -> None:
-        """Replaces the values by those of an array, or an OrtValue, of the same shape and type."""
-        self._assign(np.array(data._content if isinstance(data, OrtValue) else data))
+        """Replaces the values by those of an array, or an OrtValue, of the same size and type."""
+        new, shape = np.array(data._content if isinstance(data, OrtValue) else data), self.shape()
+        self._assign(new.reshape(shape) if new.size == math.prod(shape) else new)
 
     def shape(self) -> list[int]:
         """Returns the size of each axis."""
@@ -89,6 +96,8 @@ class OrtValue:
 
     def data_type(self) -> str:
         """Returns a name such as "tensor(float)"."""
+        if not self.is_tensor():
+            return self._declared
         names = {"float32": "float", "float64": "double", "object": "string"}
         return f"tensor({names.get(name := self._content.dtype.name, name)})"
 

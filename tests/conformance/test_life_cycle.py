@@ -80,7 +80,7 @@ def test_exit_with_work_in_flight_is_silent_and_keeps_the_status(script):
 
 
 @posix_only
-def test_fork_before_first_use_works_and_after_it_raises(script):
+def test_after_a_fork_only_the_cpus_plugin_works_and_the_others_raise(script, choice):
     done = script("""
         import warnings
         warnings.simplefilter("ignore")  # Python's own, about forking with threads
@@ -100,10 +100,13 @@ def test_fork_before_first_use_works_and_after_it_raises(script):
         in_child(lambda: connect()[1].compile(ADD).run(a, b)[0])
         ctx, platform = connect()
         add, buffer = platform.compile(ADD), platform.put(a)
-        in_child(lambda: add(a, b), buffer.wait, connect, lambda: platform.compile(ADD))
+        opened = lambda: platform, lambda: connect()[1]
+        anew = (lambda each=each: each().compile(ADD).run(a, b)[0] for each in opened)
+        in_child(lambda: add.run(a, b)[0], lambda: np.asarray(buffer) + b, *anew)
         print(bool((add.run(a, b)[0] == a + b).all()))
     """)
-    assert done.stdout.split() == ["True", *["refused"] * 4, "True"]
+    survives = choice[0] == "cpu" and not choice[1]
+    assert done.stdout.split() == ["True", *["True" if survives else "refused"] * 4, "True"]
 
 
 @posix_only

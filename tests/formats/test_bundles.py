@@ -71,7 +71,7 @@ def test_native_code_needs_trust_and_a_match(cpu, tmp_path, monkeypatch):
 
     assert not compiles(trust_native=True)
     assert compiles()
-    assert compiles(threads=97, trust_native=True)
+    assert not compiles(threads=97, trust_native=True)
     assert compiles(n=3, trust_native=True)
     assert compiles(trust_native=True, options=CompileOptions(matmul_precision="high"))
     assert compiles(trust_native=True, plugins={"cpu": "jaxlib"}) == (

@@ -193,3 +193,90 @@ def test_the_hubs_addresses_and_the_commit_of_external_data(
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert_is_product(cpu.load(f"hf://{address}").run(**FEED)[0])
     assert asked == [wanted, (wanted[0], wanted[1].replace("m.onnx", "data"), wanted[2], "c0ffee")]
+
+
+@both
+def test_outputs_have_the_shapes_that_onnx_infers(runtime, written):
+    text = "g (float[n, 80] x, float[1, 4] z) => (float[?, ?] y, float[a, b] t, int64[?, c] u) {"
+    session = runtime.InferenceSession(
+        written(f"{text} y = MatMul(x, w)  t = Neg(z)  u = NonZero(z) }}", w=W)
+    )
+    assert [each.shape for each in session.get_outputs()] == [["n", 80], [1, 4], [2, "c"]]
+    assert (session._inputs_meta[0].name, session._model_meta.graph_name) == ("x", "g")
+
+
+@both
+@pytest.mark.filterwarnings("ignore::UserWarning")  # ONNX Runtime's, for the absent GPU
+@pytest.mark.parametrize(
+    ("providers", "options"),
+    [
+        (["CPUExecutionProvider"], {"device_id": "0"}),
+        (("CUDAExecutionProvider", {"device_id": 0}), None),
+        (["CUDAExecutionProvider", "CPUExecutionProvider"], [{"device_id": 0}]),
+        (None, [{"device_id": 0}]),
+    ],
+)
+def test_loose_forms_of_providers_and_none_in_a_feed(runtime, path, providers, options):
+    session = runtime.InferenceSession(path, None, providers, options)
+    assert_is_product(session.run(None, FEED | {"w": None, "unknown": None})[0])
+    assert session._providers[-1] in session._provider_options
+
+
+def test_the_cpu_before_a_gpu_means_the_cpu(path, monkeypatch):
+    monkeypatch.setattr(ort._providers, "AUTO", "cuda")
+    providers = ["CPUExecutionProvider", "CUDAExecutionProvider"]
+    assert ort.InferenceSession(path, providers=providers).get_providers() == providers[:1]
+
+
+@both
+def test_external_data_that_is_given_needs_no_file(runtime, written, tmp_path):
+    text = "g (float[n, 80] x, float s) => (float[n, 80] y) { p = MatMul(x, w)  y = Mul(p, s) }"
+    model, file = onnx.load(written(text, w=W), "protobuf"), tmp_path / "m.onnx"
+    onnx.save(model, file, save_as_external_data=True, location="data")
+    (tmp_path / "data").unlink()
+    options, value = runtime.SessionOptions(), runtime.OrtValue.ortvalue_from_numpy(W + 1)
+    options.add_external_initializers(["w"], [value])
+    options.optimized_model_filepath = str(tmp_path / "copy.onnx")
+    assert_is_product(runtime.InferenceSession(file, options).run(None, FEED)[0], W + 1)
+    copy = onnxruntime.InferenceSession(tmp_path / "copy.onnx")
+    assert_is_product(copy.run(None, FEED)[0], W + 1)
+
+
+@both
+def test_one_value_bound_as_two_inputs(runtime, written):
+    text = (
+        "g (float[1, 2, n, 4] a, float[1, 2, n, 4] b) => (float[1, 2, n, 4] y, float[?, ?, ?, ?] z)"
+    )
+    session = runtime.InferenceSession(written(text + "{ z = Concat<axis = 2>(a, b) y = Neg(a) }"))
+    x, binding = floats(1, 2, 3, 4), session.io_binding()
+    feed = dict.fromkeys("ab", runtime.OrtValue.ortvalue_from_numpy(x))
+    (value,) = session.run_with_ort_values(["y"], feed)
+    for name in "ab":
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_output("z")
+    for _ in range(2):
+        session.run_with_iobinding(binding)
+        np.testing.assert_array_equal(binding.copy_outputs_to_cpu()[0], np.concat([-x, -x], 2))
+
+
+@both
+def test_objects_sequences_and_values_of_the_same_size(runtime, written):
+    text = "g (string[n] s, float[3] x) => (string[n] t, seq(float[3]) y) {"
+    session = runtime.InferenceSession(
+        written(f"{text} t = Identity(s) y = SequenceConstruct(x) }}")
+    )
+    feed = {"s": np.array(["a", np.nan, 3], object), "x": floats(3)}
+    assert session.run(["t"], feed)[0].tolist() == ["a", "nan", "3"]
+    value = runtime.OrtValue.ortvalue_from_numpy(np.zeros(3, "f"))
+    value.update_inplace(floats(1, 3))
+    np.testing.assert_array_equal(value.numpy(), floats(3))
+    session = runtime.InferenceSession(
+        written("g (float[3] x) => (seq(float[3]) y) { y = SequenceConstruct(x) }")
+    )
+    assert session.run_with_ort_values(None, {"x": value})[0].data_type() == "seq(tensor(float))"
+
+
+def test_an_unknown_operator_is_not_called_invalid_protobuf(written):
+    with pytest.raises(pjrtctx.LoadError) as caught:
+        ort.InferenceSession(written("g (float x) => (float y) { y = own.Unknown(x) }"))
+    assert "InvalidProtobuf" not in [each.__name__ for each in caught.type.__mro__]

@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -42,7 +43,6 @@ def compiles(folder, monkeypatch):
         {"program": ADD.replace("%a, %b", "%b, %a")},
         {"plugins": {"cpu": "jaxlib"}},
         {"device": 1},
-        {"threads": 3},
         {"donate": [0]},
         {"callbacks": {"f": print}},
         {"options": CompileOptions(optimize=False)},
@@ -56,17 +56,20 @@ def test_each_argument_is_in_the_key(compiles, change):
 
 
 @linux_only
-def test_the_plugins_build_is_in_the_key(compiles, standin):
+def test_the_plugins_contents_are_in_the_key_and_no_path_or_threads(compiles, standin, tmp_path):
     plugins = {"cpu": standin()}
     assert [compiles(plugins=plugins), compiles(plugins=plugins)] == [True, False]
-    plugins["cpu"].touch()
-    assert compiles(plugins=plugins)
+    copy = {"cpu": Path(shutil.copy(plugins["cpu"], tmp_path))}
+    assert not compiles(plugins=copy, threads=3)
+    with copy["cpu"].open("ab") as file:
+        file.write(b"patched")
+    assert compiles(plugins=copy)
 
 
 def test_the_processor_is_in_the_key(compiles, machine):
     from pjrtctx._targets import cpu
 
-    for flags, expected in (("avx2", True), ("avx2", False), ("avx2 avx512f", True)):
+    for flags, expected in (("avx2", True), ("avx2 hypervisor", False), ("avx2 avx512f", True)):
         write_tree(machine, {"proc/cpuinfo": f"cpu MHz: {os.urandom(4).hex()}\nflags: {flags}\n"})
         cpu._processor.cache_clear()
         assert compiles() == expected
@@ -87,11 +90,19 @@ SUM = """
 """
 
 
-@pytest.mark.parametrize("part", ["_kernels/_native", "/jax/", "/jaxlib/", "/onnx/"])
-def test_the_kernels_and_the_libraries_are_in_the_key(monkeypatch, part):
-    before, identity = cache._own_identity(), cache.file_identity
-    monkeypatch.setattr(cache, "file_identity", lambda p: identity(p) + "new" * (part in str(p)))
-    assert cache._own_identity.__wrapped__() != before
+def test_the_libraries_versions_are_in_the_key(compiles, monkeypatch):
+    compiles()
+    assert all(cache._libraries())
+    monkeypatch.setattr(cache, "_libraries", lambda: ("1", "2", "3"))
+    assert compiles()
+
+
+def test_our_files_are_in_the_key_by_their_contents(monkeypatch):
+    before, read = cache._own_identity(), Path.read_bytes
+    monkeypatch.setattr(cache, "own_source", cache.own_source.__wrapped__)
+    for name in ("_native", "pipeline"):
+        monkeypatch.setattr(Path, "read_bytes", lambda p, n=name: read(p) + b" " * (n in p.stem))
+        assert cache._own_identity.__wrapped__() != before
 
 
 def test_flags_are_in_the_key(folder):
@@ -131,8 +142,8 @@ def test_eight_writers(folder):
 def test_what_a_killed_writer_leaves_is_cleared_away(compiles, folder):
     kill = "    import os, pathlib; pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)"
     python(kill + SUM, folder, status=-signal.SIGKILL)
-    (orphan,) = folder.iterdir()
-    os.utime(orphan, (0, 0))
+    for orphan in folder.iterdir():
+        os.utime(orphan, (0, 0))
     assert compiles()
     assert [path.suffix for path in folder.iterdir()] == [cache.ENTRY]
 
@@ -161,11 +172,11 @@ def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
     store = cache.Cache(folder)
     for age, key in enumerate("ab"):
         store.put(key, bytes(1000))
-        os.utime(folder / f"{key}{cache.ENTRY}", (age, age))
+        os.utime(folder / cache._file_name(key), (age, age))
     (folder / "notes.txt").write_bytes(bytes(9000))
     store.get("a")
     store.put("c", bytes(1000))
-    assert sorted(path.stem for path in folder.iterdir()) == ["a", "c", "notes"]
+    assert sorted(path.name[0] for path in folder.iterdir()) == ["a", "c", "n"]
 
 
 @linux_only

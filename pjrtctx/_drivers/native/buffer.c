@@ -231,6 +231,13 @@ static PyObject *Buffer_unpin(Buffer *self, PyObject *unused) {
   Py_RETURN_NONE;
 }
 
+static PyObject *Buffer_swap_handles(Buffer *self, PyObject *other) {
+  if (!PyObject_TypeCheck(other, &BufferType)) return PyErr_Format(PyExc_TypeError, "%R is no Buffer", other);
+  void *own = self->handle;
+  if (own) self->handle = ((Buffer *)other)->handle, ((Buffer *)other)->handle = own;
+  Py_RETURN_NONE;
+}
+
 static void Buffer_dealloc(Buffer *self) {
   buffer_delete(self);
   Py_XDECREF(self->completion);
@@ -248,6 +255,7 @@ static PyMethodDef methods[] = {
     {"_download", (PyCFunction)Buffer_download, METH_NOARGS, NULL},
     {"_pin", (PyCFunction)Buffer_pin, METH_NOARGS, NULL},
     {"_unpin", (PyCFunction)Buffer_unpin, METH_NOARGS, NULL},
+    {"_swap_handles", (PyCFunction)Buffer_swap_handles, METH_O, NULL},
     {NULL},
 };
 

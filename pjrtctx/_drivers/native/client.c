@@ -2,7 +2,7 @@
 #include "native.h"
 
 int client_enter(Client *client) {
-  if (client->refusal != Py_None || in_callback) {
+  if (client->refusal != Py_None || in_callback || client->is_paused) {
     PyObject *passed = PyObject_CallMethod((PyObject *)client, "check_open", NULL);
     if (!passed) return -1;
     Py_DECREF(passed);
@@ -124,11 +124,43 @@ static PyObject *Client_destroy_handles(Client *self, PyObject *unused) {
   Py_RETURN_NONE;
 }
 
+/* Takes a new client's handle in a forked child, where the old handles are leaked. Returns each
+   buffer with the address of its contents. One that had no contents at the fork is deleted. */
+static PyObject *Client_restart(Client *self, PyObject *handle) {
+  PyObject *every = PyList_New(0), *complete = PyList_New(0);
+  bool failed = !every || !complete;
+  for (Buffer *buffer = self->buffers; buffer && !failed; buffer = buffer->next)
+    failed = Py_REFCNT(buffer) && PyList_Append(every, (PyObject *)buffer) < 0;
+  for (Py_ssize_t at = 0; !failed && at < PyList_GET_SIZE(every); at++) {
+    Buffer *buffer = (Buffer *)PyList_GET_ITEM(every, at);
+    Completion *completion = buffer->completion;
+    void *address;
+    if (buffer->deleted ||
+        (completion && !(completion_is_done(self, completion) && completion->status == Py_None))) {
+      const int pins = buffer->pins;
+      buffer->pins = 0;
+      buffer_delete(buffer);
+      buffer->pins = pins;
+    } else if (!(failed = buffer_address(buffer, &address) < 0)) {
+      PyObject *pair = Py_BuildValue("ON", buffer, PyLong_FromVoidPtr(address));
+      failed = !pair || PyList_Append(complete, pair) < 0;
+      Py_XDECREF(pair);
+    }
+  }
+  Py_XDECREF(every);
+  if (failed || PyList_SetSlice(self->pending, 0, PY_SSIZE_T_MAX, NULL) < 0) Py_CLEAR(complete);
+  self->handle = PyLong_AsVoidPtr(handle);
+  self->calls = self->abandoned = 0;
+  self->generation++;
+  return complete;
+}
+
 static PyMethodDef methods[] = {
     {"_upload", (PyCFunction)Client_upload, METH_VARARGS, NULL},
     {"_adopt", (PyCFunction)Client_adopt, METH_VARARGS, NULL},
     {"_has_work", (PyCFunction)Client_has_work, METH_NOARGS, NULL},
     {"_destroy_handles", (PyCFunction)Client_destroy_handles, METH_NOARGS, NULL},
+    {"_restart", (PyCFunction)Client_restart, METH_O, NULL},
     {NULL},
 };
 
@@ -137,6 +169,7 @@ static PyMemberDef members[] = {
     {"abandoned", T_BOOL, offsetof(Client, abandoned), 0, NULL},
     {"has_reader", T_BOOL, offsetof(Client, has_reader), 0, NULL},
     {"brief_microseconds", T_INT, offsetof(Client, brief_microseconds), 0, NULL},
+    {"is_paused", T_BOOL, offsetof(Client, is_paused), 0, NULL},
     {"leaked", T_BOOL, offsetof(Client, leaked), 0, NULL},
     {NULL},
 };

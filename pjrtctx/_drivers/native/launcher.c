@@ -22,6 +22,7 @@ typedef struct {
   PyObject *specs;
   PyObject *overflow; /* takes a run that would have to wait for another thread's; see lanes.py */
   void *executable;
+  int generation; /* of the client, when it made `executable` */
   Py_ssize_t device_count, input_count, output_count, argument_count;
   Operand *inputs, *outputs;
 } Launcher;
@@ -193,8 +194,33 @@ static PyObject *launch_with(Launcher *self, PyObject *const *arguments, Launch 
   return results;
 }
 
+static int ask_for_handle(PyObject *owner, const char *method, PyObject *argument, void **handle) {
+  PyObject *address = PyObject_CallMethod(owner, method, argument ? "O" : NULL, argument);
+  if (!address) return -1;
+  *handle = PyLong_AsVoidPtr(address);
+  Py_DECREF(address);
+  return 0;
+}
+
+/* A forked child has another client, so the program is loaded again when it is first needed. */
+static int follow_client(Launcher *self) {
+  for (Py_ssize_t i = 0; i < self->input_count; i++) {
+    Operand *input = &self->inputs[i];
+    Py_CLEAR(input->staging);
+    if (ask_for_handle((PyObject *)self->client, "_address_of", input->device, &input->device_handle) < 0)
+      return -1;
+  }
+  if (ask_for_handle(self->owner, "_address", NULL, &self->executable) < 0) return -1;
+  self->generation = self->client->generation;
+  return 0;
+}
+
 static PyObject *Launcher_start(Launcher *self, PyObject *arguments) {
   if (client_enter(self->client) < 0) return NULL;
+  if (self->generation != self->client->generation && follow_client(self) < 0) {
+    client_leave(self->client);
+    return NULL;
+  }
   self->client->launcher = PyThread_get_thread_ident();
   PyObject *results = Py_NewRef(Py_None);
   if (PyTuple_Check(arguments) && PyTuple_GET_SIZE(arguments) == self->argument_count) {
@@ -220,7 +246,8 @@ static PyObject *Launcher_start(Launcher *self, PyObject *arguments) {
 }
 
 static bool is_busy_for_another_thread(Client *client) {
-  if (client->launcher == PyThread_get_thread_ident() || client->refusal != Py_None) return false;
+  if (client->launcher == PyThread_get_thread_ident() || client->refusal != Py_None || client->leaked)
+    return false;
   completion_forget_done(client);
   return client->calls || PyList_GET_SIZE(client->pending);
 }
@@ -266,6 +293,7 @@ static PyObject *Launcher_new(PyTypeObject *type, PyObject *args, PyObject *kwar
   self->owner = Py_NewRef(owner);
   self->specs = Py_NewRef(specs);
   self->executable = (void *)(uintptr_t)executable;
+  self->generation = self->client->generation;
   self->device_count = device_count;
   self->inputs = PyMem_Calloc(PyTuple_GET_SIZE(specs), sizeof(Operand));
   if (!self->inputs) {

@@ -48,6 +48,7 @@ typedef struct {
   PyObject *refusal;        /* why the client cannot be used, or None */
   Buffer *buffers;          /* all that still hold a handle */
   int calls;                /* threads that are inside a launch or a transfer */
+  int generation;           /* how often a forked child has replaced `handle` */
   unsigned long launcher; /* the thread that launched last */
   int brief_microseconds;   /* after a wait of about this length, the next polls for as long */
   char has_reader;          /* its method `_read` downloads buffers */
@@ -55,6 +56,7 @@ typedef struct {
   char abandoned;           /* Ctrl-C ended a wait */
   char waits_briefly;       /* its last wait was short */
   char leaked;              /* nothing of it may be destroyed */
+  char is_paused;           /* a fork is near or just past, so each use calls `check_open` */
   char doomed;              /* it goes with its last buffer */
 } Client;
 

@@ -1,19 +1,30 @@
 """A plugin's client and programs. Transfers and launches are in the C extension."""
 
+import ctypes
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from pjrtctx._drivers import _native, dlpack
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
-from pjrtctx._drivers.interface import Bound, Client, DeviceFacts, Launcher, Program, Reader
+from pjrtctx._drivers.interface import (
+    ALIGNMENT,
+    Bound,
+    Client,
+    DeviceFacts,
+    Launcher,
+    Program,
+    Reader,
+)
 from pjrtctx._drivers.pjrt import executables, views
 from pjrtctx._drivers.pjrt.api import SLOTS, Api, address, ffi, read_values, text
-from pjrtctx._types.dtypes import ELEMENT_TYPES, Array
+from pjrtctx._process import forking
+from pjrtctx._types.dtypes import BY_DTYPE, ELEMENT_TYPES, Array
 from pjrtctx._types.errors import CompileError, ExecutionError, PlatformUnavailable
 from pjrtctx._types.spec import Signature
 
@@ -36,6 +47,7 @@ class PjrtClient(_native.Client, Client):
         self._streams = ffi.cast("Stream_Extension *", streams)
         self._executables: set[Any] = set()
         self._twins: list[Client] = []
+        self._lent: list[Array] = []  # to buffers that are gone, but that a run may still read
         self._devices: dict[int, Any] = {}
         self._own_streams: dict[int, int] = {}
         self._reader: Reader | None = None
@@ -94,16 +106,54 @@ class PjrtClient(_native.Client, Client):
 
     def allow_overlap(self, create_client: Callable[[], Client], count: int) -> None:
         self._create_twin, self.twin_count = create_client, count if self._is_cpu else 0
+        self.survives_fork = self._is_cpu
 
     def open_twin(self) -> Client:
         self._twins.append(twin := self._create_twin())
         twin.devices()
+        twin.allow_overlap(self._create_twin, 0)
         return twin
 
+    def _revive(self) -> None:
+        """Becomes a new client of the plugin, whose buffers lie in the memory of the old ones."""
+        new = cast(PjrtClient, self._create_twin())
+        new.devices()
+        new.refusal = "another client has taken its handle"
+        self._handle, self._devices, self._executables = new._handle, new._devices, set()
+        for buffer, start in self._restart(address(new._handle)):
+            buffer._swap_handles(self._over(start, buffer))
+
+    def _over(self, start: int, like: Buffer) -> Buffer:
+        count, bits = math.prod(like.shape), BY_DTYPE[like.dtype].bits
+        if count and bits >= 8:
+            memory = (ctypes.c_char * (count * like.dtype.itemsize)).from_address(start)
+            array = np.frombuffer(memoryview(memory), like.dtype).reshape(like.shape)
+            return self.upload(array, like.device, borrows=True).wait()
+        copy = self.upload(np.zeros(like.shape, like.dtype), like.device).wait()
+        if count:  # of elements that XLA packs, and so cannot borrow
+            ctypes.memmove(copy._pin(), start, -(-count * bits // 8))
+            copy._unpin()
+        return copy
+
+    def _address_of(self, device: Device) -> int:
+        return address(self._devices[device._id])
+
     def upload(self, array: Array, device: Device, borrows: bool = False) -> Buffer:
-        handle = address(self._devices[device._id])
-        buffer: Buffer = self._upload(array, array.shape, device, handle, borrows)
+        self.check_open()  # which gives a forked child its devices
+        buffer: Buffer = self._upload(array, array.shape, device, self._address_of(device), borrows)
         return buffer
+
+    def adopt(self, array: Array, device: Device) -> Buffer | None:
+        if not self._is_cpu or array.ctypes.data % ALIGNMENT or BY_DTYPE[array.dtype].bits < 8:
+            return None
+        buffer = self.upload(array, device, borrows=True).wait()
+        weakref.finalize(buffer, self._take_back, array).atexit = False
+        return buffer
+
+    def _take_back(self, array: Array) -> None:
+        self._lent.append(array)
+        if not self.leaked and not self._has_work():
+            self._lent.clear()
 
     def read_with(self, read: Reader) -> None:
         if self._streams:
@@ -150,16 +200,16 @@ class PjrtClient(_native.Client, Client):
 
     def deserialize(self, native: bytes, options: bytes, devices: Sequence[Device]) -> Program:
         with self.in_use():
-            loaded = self._api.call(
-                "Executable_DeserializeAndLoad",
-                CompileError,
-                client=self._handle,
-                serialized_executable=ffi.from_buffer(native),
-                serialized_executable_size=len(native),
-            )
-            return PjrtProgram(
-                self, loaded.loaded_executable, devices, native if self.twin_count else None
-            )
+            return PjrtProgram(self, self._load(native), devices, native if self._is_cpu else None)
+
+    def _load(self, native: bytes) -> Any:
+        return self._api.call(
+            "Executable_DeserializeAndLoad",
+            CompileError,
+            client=self._handle,
+            serialized_executable=ffi.from_buffer(native),
+            serialized_executable_size=len(native),
+        ).loaded_executable
 
     def _take_status(self, error: int) -> tuple[str, str]:
         """Called by the extension."""
@@ -191,11 +241,21 @@ class PjrtProgram(Program):
         self._client, self._handle, self._devices = client, handle, devices
         self._native = native  # a program that was deserialized cannot be serialized again
         self._local = [device for device in devices if device.is_local]
+        self._reloading = forking.Lock()
         client._executables.add(handle)
 
+    def _address(self) -> int:
+        """Returns its handle, for which a forked child must load it again."""
+        with self._client.in_use(), self._reloading:
+            if self._handle not in self._client._executables:
+                self._native = self.serialize()
+                self._handle = self._client._load(self._native)
+                self._client._executables.add(self._handle)
+        return address(self._handle)
+
     def launcher(self, signature: Signature, bound: Bound) -> Launcher:
-        donated = set(signature.donated)
-        places = [(device, address(self._client._devices[device._id])) for device in self._local]
+        donated, handle = set(signature.donated), self._address()
+        places = [(device, self._client._address_of(device)) for device in self._local]
         inputs = [
             (spec.shape, spec.dtype, *place, bound[at][n] if at in bound else None, at in donated)
             for n, place in enumerate(places)
@@ -204,7 +264,7 @@ class PjrtProgram(Program):
         outputs = (
             (s.shape, s.dtype, *place, None, False) for place in places for s in signature.outputs
         )
-        handle, specs = address(self._handle), (*inputs, *outputs)
+        specs = (*inputs, *outputs)
         return _native.Launcher(self._client, self, handle, len(places), specs, len(inputs))
 
     def shardings(self) -> tuple[list[bytes], list[bytes]]:
@@ -230,7 +290,7 @@ class PjrtProgram(Program):
     def __del__(self) -> None:
         # Once a close has begun, it destroys the programs. At exit every client is closed, and
         # the modules that the rest of this method needs may already be gone.
-        if self._client.refusal is None:
+        if self._client.refusal is None and not self._client.leaked:
             with suppress(PlatformUnavailable), self._client.in_use():
                 self._client._release(self._handle)
 

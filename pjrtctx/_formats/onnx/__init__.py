@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from pjrtctx._files import hub
 from pjrtctx._files.paths import HEAD_BYTES, foreign
 from pjrtctx._formats.model_file import ModelFile, Request
 from pjrtctx._formats.onnx import skeleton, variants
@@ -27,13 +28,25 @@ def recognizes(path: Path, head: bytes) -> bool:
 
 
 def read(path: Path, request: Request) -> ModelFile:
-    return interpret(*skeleton.split(path, request.data_folder or path.parent))
+    folder, absent = request.data_folder or path.parent, []
+
+    def can_wait(name: str, file: str) -> bool:
+        """Data on the Hub is downloaded only for a graph that can run."""
+        if is_absent := name not in request.supplied and hub.is_absent(folder, file):
+            absent.append(file)
+        return is_absent or name in request.supplied
+
+    found = interpret(*skeleton.split(path, folder, can_wait))
+    if absent and not found.obstacle:
+        return interpret(*skeleton.split(path, folder, lambda name, _: name in request.supplied))
+    return found
 
 
 def from_bytes(data: bytes, request: Request) -> ModelFile:
     if not recognizes(Path("model.onnx"), data[:HEAD_BYTES]):
         raise LoadError(f"it is {foreign(data[:HEAD_BYTES])}, and not an ONNX model")
-    return interpret(*skeleton.split_bytes(data, request.data_folder))
+    folder, supplied = request.data_folder, request.supplied
+    return interpret(*skeleton.split_bytes(data, folder, lambda name, _: name in supplied))
 
 
 def interpret(graph: bytes, tensors: Sequence[Tensor]) -> ModelFile:

@@ -37,20 +37,23 @@ _AS_BYTES, _AS_VARINTS = (4, 9, 10), (5, 7, 11)
 
 
 Stored = Callable[[int, tuple[int, ...], DType], Tensor]  # from an offset, a shape and a type
+Skips = Callable[[str, str], bool]  # whether to leave an external tensor, by its name and its file
 
 
-def split(path: Path, data_folder: Path) -> tuple[bytes, list[Tensor]]:
+def split(path: Path, data_folder: Path, skips: Skips) -> tuple[bytes, list[Tensor]]:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return _Splitter(data, partial(in_file, path), data_folder).split()
+        return _Splitter(data, partial(in_file, path), data_folder, skips).split()
 
 
-def split_bytes(data: bytes, data_folder: Path | None) -> tuple[bytes, list[Tensor]]:
-    return _Splitter(data, partial(in_bytes, data), data_folder).split()
+def split_bytes(data: bytes, data_folder: Path | None, skips: Skips) -> tuple[bytes, list[Tensor]]:
+    return _Splitter(data, partial(in_bytes, data), data_folder, skips).split()
 
 
 class _Splitter:
-    def __init__(self, data: mmap.mmap | bytes, stored: Stored, data_folder: Path | None) -> None:
-        self._data, self._stored, self._data_folder = data, stored, data_folder
+    def __init__(
+        self, data: mmap.mmap | bytes, stored: Stored, data_folder: Path | None, skips: Skips
+    ) -> None:
+        self._data, self._stored, self._data_folder, self._skips = data, stored, data_folder, skips
         self.tensors: list[Tensor] = []
 
     def split(self) -> tuple[bytes, list[Tensor]]:
@@ -109,7 +112,10 @@ class _Splitter:
         if any(fields[_LOCATION]):
             pairs = map(protobuf.fields, fields[_EXTERNAL_DATA])
             where = {b"".join(pair[1]).decode(): b"".join(pair[2]).decode() for pair in pairs}
-            self.tensors.append(self._external(where, shape, dtype))
+            if self._skips(name.decode(), where.get("location", "")):
+                self.tensors.append(Tensor(shape, dtype, _refuse))
+            else:
+                self.tensors.append(self._external(where, shape, dtype))
         elif len(stored) == 1 and stored[0][2] >= LARGE_BYTES:
             number, offset, size = stored[0]
             find = _from_bytes if number in _AS_BYTES else _from_varints
@@ -141,6 +147,10 @@ class _Splitter:
                 raise LoadError("it is truncated, or is a Git LFS pointer: it is too short")
             size = int(where.get("length", 0)) or size
             return _from_bytes(partial(in_file, file), offset, size, shape, dtype)
+
+
+def _refuse(array: Array) -> None:
+    raise LoadError("one of its external tensors was neither read nor replaced")
 
 
 def _stored_bytes(shape: tuple[int, ...], dtype: DType) -> int:

@@ -1,6 +1,5 @@
 """A model's constants, and what can be worked out from them alone, once for all of its steps."""
 
-import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from pjrtctx._graph.graph import Node, Stub
 from pjrtctx._graph.interpreted.stored import Stored
 from pjrtctx._graph.precision import is_narrow
+from pjrtctx._process import forking
 from pjrtctx._types.dtypes import Array
 from pjrtctx._weights.store import Weight
 
@@ -33,7 +33,7 @@ class Constants:
         """The weights that are `in_place` are too large to be held twice while they are packed."""
         self._stored, self._weights, self._in_place = stored, weights, in_place
         self._values: dict[str, Any] = {}
-        self.lock, self.seed = threading.RLock(), seed
+        self.lock, self.seed = forking.Lock(), seed
 
     def beside(self, stored: Mapping[str, Array | Stub]) -> "Constants":
         """Returns the constants of a graph that has names of its own, but the same weights."""

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from operator import itemgetter
@@ -13,7 +13,7 @@ import numpy as np
 
 from pjrtctx._graph import functions, operators, precision
 from pjrtctx._graph.graph import Graph, Info, Node, Stub, names
-from pjrtctx._graph.interpreted import deferred
+from pjrtctx._graph.interpreted import deferred, samples
 from pjrtctx._graph.interpreted.constants import LARGE_SIZE, Constants
 from pjrtctx._graph.interpreted.stored import Stored
 from pjrtctx._graph.operators.table import Body, Context
@@ -61,6 +61,16 @@ class Interpreter:
                 values[slot] = None
         return [precision.narrowed(_plain(values[slot]), dtype) for slot, dtype in program.outputs]
 
+    def pack(self) -> None:
+        """Packs the weights of products now, by giving each a small first input."""
+        program = self._program or self._prepare()
+        values = [None] * len(self._graph.inputs) + program.start
+        for node, instruction in zip(program.nodes, program.instructions, strict=True):
+            first, *others = instruction.operands(values) or [None]
+            if first is None and (sample := samples.first_input(node, others)) is not None:
+                with suppress(Exception):  # a call will say what is wrong
+                    list(map(_plain, instruction.call(sample, *others)))
+
     def _prepare(self) -> "_Program":
         with self._constants.lock, collector.paused():
             self._program = self._program or _Program(self._graph, self._constants)
@@ -87,7 +97,7 @@ class _Program:
         self._slots: dict[Hashable, int] = {x.name: at for at, x in enumerate(graph.inputs)}
         self._results: dict[Hashable, Any] = {}
         self.start: list[Value] = []
-        nodes = [node for node in graph.nodes if not self._is_folded(node)]
+        self.nodes = nodes = [node for node in graph.nodes if not self._is_folded(node)]
         self._may_defer = not any(map(self._has_subnormal, nodes))
         lazy, measures = self._lazy(nodes, graph), set[str]()
         last: dict[str, Any] = {

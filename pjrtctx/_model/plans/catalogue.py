@@ -1,27 +1,23 @@
 """What is known of a stage's programs without loading them. The cache and bundles remember it."""
 
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from pjrtctx._compiler.contract import Contract
 from pjrtctx._graph.planning.request import EXACT, Request
-from pjrtctx._model.loader import Loader
-from pjrtctx._process import records
+from pjrtctx._model.loader import NOTE, Loader
+from pjrtctx._process import forking, records
 from pjrtctx._runtime.cache import Cache
 
 MAX_ENTRIES = 128
-PREFIX = "catalogue-"  # of its key among a bundle's native code
-
-
-def program_count(native: Iterable[str]) -> int:
-    return sum(not key.startswith(PREFIX) for key in native)
 
 
 class Entry(NamedTuple):
     request: Request
     contract: Contract
     seconds: float  # that it took to compile
+    is_stated: bool = False  # the user asked for it in advance
 
     def terms(self, sizes: Sequence[int]) -> list[Any] | None:
         """Returns the contract's terms for a call, or None if the program does not serve it."""
@@ -51,38 +47,64 @@ class Catalogue:
     """Attributes:
     entries: The programs that have been compiled, the newest last.
     apart: The numbers of the nodes that have turned out not to fit in its program.
+    is_shared: Whether another process has been seen to compile for the same stage.
     """
 
     def __init__(self, loader: Loader, name: str) -> None:
-        self._cache, self._name = loader.compiler.cache, PREFIX + name
+        self._cache, self._name = loader.compiler.cache, NOTE + name
         compiler = loader.compiler.key(loader.binding.file.source.digest)
         self._key = Cache.key("catalogue", {"stage": name, "compiler": compiler})
-        self._lock = threading.Lock()
+        self._lock, self._stored = forking.Lock(), self._cache.get(self._key)
         self.entries: tuple[Entry, ...] = ()
         self.apart: tuple[int, ...] = ()
-        for stored in filter(None, (self._cache.get(self._key), loader.trusted.get(self._name))):
-            try:
-                entries, apart = records.decode(_Contents, stored)
-            except ValueError:  # a bundle from another release, whose code is of no use
-                continue
-            self.entries += entries
-            self.apart = self.apart or apart
+        self.is_shared = False
+        self._merge(self._stored)
+        self._merge(loader.trusted.get(self._name))
+
+    def refresh(self) -> None:
+        """Learns what other processes have compiled meanwhile."""
+        with self._lock:
+            if (stored := self._cache.get(self._key)) != self._stored:
+                self._stored, self.is_shared = stored, True
+                self._merge(stored)
+
+    @contextmanager
+    def turn(self, waits: bool) -> Iterator[bool]:
+        """Lets one process at a time choose a program. It gives whether this one may."""
+        with self._cache.turn(self._key, waits) as is_first:
+            self.is_shared |= not is_first
+            self.refresh()
+            yield is_first or waits
 
     def add(self, entry: Entry) -> None:
         with self._lock:
-            if all(each[:2] != entry[:2] for each in self.entries):
+            same = [each for each in self.entries if each[:2] == entry[:2]]
+            if not same or entry.is_stated > same[0].is_stated:
+                self.refresh()
                 others = (each for each in self.entries if each.request != entry.request)
+                entry = entry._replace(seconds=same[0].seconds) if same else entry
                 self.entries = (*others, entry)[-MAX_ENTRIES:]
-                self._cache.put(self._key, self._encoded(self.entries))
+                self._store()
 
     def note_cut(self, apart: Sequence[int]) -> None:
         self.apart = tuple(apart)
-        self._cache.put(self._key, self._encoded(self.entries))
+        self._store()
 
     def for_bundle(self, requests: Sequence[Request]) -> Iterator[tuple[str, bytes]]:
         entries = tuple(each for each in self.entries if each.request in requests)
         if self.apart or entries:
             yield self._name, self._encoded(entries)
+
+    def _merge(self, stored: bytes | None) -> None:
+        with suppress(ValueError):  # a bundle from another release, whose code is of no use
+            entries, apart = records.decode(_Contents, stored) if stored else ((), ())
+            known = {each.request for each in self.entries}
+            self.entries += tuple(each for each in entries if each.request not in known)
+            self.apart = self.apart or apart
+
+    def _store(self) -> None:
+        self._cache.put(self._key, self._encoded(self.entries))
+        self._stored = self._cache.get(self._key)
 
     def _encoded(self, entries: tuple[Entry, ...]) -> bytes:
         return records.encode(_Contents(entries, self.apart)).encode()

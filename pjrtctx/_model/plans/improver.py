@@ -1,6 +1,7 @@
 """Gets a stage a better program in the background, once its lack has cost about what that does."""
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from itertools import accumulate
 from pjrtctx._drivers._native import hang_thread_at_exit
 from pjrtctx._graph.planning.request import Request
 from pjrtctx._model.plans.library import Library, Visit
+from pjrtctx._process import forking, helper
 from pjrtctx._targets.system import logger
 from pjrtctx._types.errors import CompileError, Error
 
@@ -23,7 +25,7 @@ LOOKS = 0.02, 1  # the least and the most seconds of calls between two looks
 TURN = 0.001  # seconds of calls, after which they give way to a look that is under way
 ANCHORS = 4  # calls around which candidates are made
 
-_compiling = threading.Lock()  # one compile at a time leaves the cores to the calls
+_compiling = forking.Lock()  # one compile at a time leaves the cores to the calls
 
 
 class Improver:
@@ -35,13 +37,14 @@ class Improver:
     ) -> None:
         """`cut` replaces the stage by a finer plan, if an error or the cache asks for one."""
         self._library, self._visits, self._cut = library, visits, cut
-        self._looking, self._failed = threading.Lock(), set[Request]()
+        self._looking, self._failed = dict[int, object](), set[Request]()
         self._stake, self._interval = STAKE * (DECODER if library.step.appends else 1), LOOKS[0]
         self.until_look = math.ulp(0)  # so the second call is the first to look
         self.forgotten = 0.0  # the seconds that calls which are no longer remembered had lost
 
     def look(self) -> None:
-        if self._looking.acquire(blocking=False):
+        # A forked child lacks its parent's thread, so each process has a place of its own.
+        if self._looking.setdefault(os.getpid(), token := object()) is token:
             self.until_look, self._interval = TURN, min(GROWTH * self._interval, LOOKS[1])
             try:
                 threading.Thread(target=self._improve, name="pjrtctx-improve", daemon=True).start()
@@ -54,31 +57,46 @@ class Improver:
     def _improve(self) -> None:
         hang_thread_at_exit()
         try:
-            while not self._cut(None) and (best := self._best(self._visits())):
-                self._get(*best)
-                for each in filter(lambda visit: best[0].covers(visit.call.sizes), self._visits()):
-                    each.outside = each.compiled = 0
+            while request := self._next_program():
+                for each in self._visits():
+                    if request.covers(each.call.sizes):
+                        each.outside = each.compiled = 0
                 self._interval, self.forgotten = LOOKS[0], 0
         except Error as error:  # such as a platform that has been closed
             logger.debug("%s gets no better program: %s", self._library.step.name, error)
         finally:
             self.until_look = self._interval
-            self._looking.release()
+            del self._looking[os.getpid()]
 
-    def _get(self, request: Request, saved: float) -> None:
-        library, why = self._library, f"it would have saved {saved:.2f} s"
-        self._failed.add(request)  # until it turns out otherwise
+    @forking.undisturbed
+    def _next_program(self) -> Request | None:
+        library, catalogue = self._library, self._library.catalogue
+        catalogue.refresh()
+        if self._cut(None) or not (best := self._best(self._visits())):
+            return None
+        if library.cost_of(best[0]):
+            return self._get(*best)
+        with _compiling, catalogue.turn(waits=False) as is_ours:
+            # Another process is compiling, or has just done so, what may serve this one too.
+            if not is_ours or not (best := self._best(self._visits())):
+                return None
+            self._stake *= GROWTH
+            request = self._get(*best)
+        if catalogue.is_shared:  # or each worker would be left with a helper of its own
+            helper.dismiss()
+        return request
+
+    def _get(self, request: Request, saved: float) -> Request:
+        library = self._library
         try:
-            if library.cost_of(request):
-                library.load(request, why)
-            else:
-                with _compiling:
-                    self._stake *= GROWTH
-                    library.load(request, why)
-            self._failed -= {request} if library.programs.find(request) else set()
+            library.load(request, f"it would have saved {saved:.2f} s")
         except CompileError as error:
             if not self._cut(error):
                 logger.info("%s stays with the interpreter: %s", library.step.name, error)
+        finally:
+            if not library.programs.find(request):
+                self._failed.add(request)
+        return request
 
     def _best(self, visits: Sequence[Visit]) -> tuple[Request, float] | None:
         library, best = self._library, None
@@ -91,7 +109,8 @@ class Improver:
         is_due = spread * sum(each.outside + each.compiled for each in visits) >= compiling
         for anchor in _anchors(visits):
             alike = [each for each in visits if each.call.operands == anchor.call.operands]
-            calls = [each.call for each in alike] if is_due and not library.is_supplied else []
+            may_compile = is_due and not library.is_supplied and not library.is_settled(anchor.call)
+            calls = [each.call for each in alike] if may_compile else []
             for request in library.candidates(anchor.call, calls):
                 if request in self._failed or library.programs.find(request):
                     continue

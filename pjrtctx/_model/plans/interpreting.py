@@ -1,6 +1,7 @@
 """A step that the interpreter runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from pjrtctx._kernels.native import INSTRUCTION_SET
 from pjrtctx._model.loader import Loaded
 from pjrtctx._model.plans.run import Run
 from pjrtctx._model.plans.setting import Setting
+from pjrtctx._types.errors import Error
 
 
 class Interpreted:
@@ -35,24 +37,35 @@ class Interpreted:
         is_keys = all(node.kind == "RandomKey" for node in self.step.graph.nodes)
         return [], [np.zeros(2, np.uint32)] * len(self.step.outputs) * is_keys
 
+    def pack(self) -> None:
+        """Packs the weights now that a first call would."""
+        if not self._is_packed:
+            with suppress(Error):  # which that call will raise
+                _with_kernels(1, self._interpreter.pack)
+
     def stages(self) -> list[Any]:
         return []
 
     def interpret(self, inputs: Sequence[Any], run: Run) -> tuple[list[Any], float]:
         """Returns the results, and the seconds that went to our kernels."""
         given, self.how = list(map(run.read, inputs)), "interpreted"
-        allocator = swap_allocator(None)
-        if INSTRUCTION_SET:
-            _native.begin_run(run.threads)
-        try:
-            with np.errstate(all="ignore"):
-                results = self._interpreter(*given)
-        finally:
-            swap_allocator(allocator)
-            in_kernels = _native.end_run() if INSTRUCTION_SET else 0
+        results, in_kernels = _with_kernels(run.threads, self._interpreter, *given)
         for at in self._donated:  # as a program would, so that a caller meets one behaviour
             if isinstance(inputs[at], Buffer):
                 inputs[at].delete()
         run.has_packed |= not self._is_packed
         self._is_packed = True
         return results, in_kernels
+
+
+def _with_kernels(threads: int, work: Callable[..., Any], *inputs: Any) -> tuple[Any, float]:
+    allocator = swap_allocator(None)
+    if INSTRUCTION_SET:
+        _native.begin_run(threads)
+    try:
+        with np.errstate(all="ignore"):
+            results = work(*inputs)
+    finally:
+        swap_allocator(allocator)
+        in_kernels = _native.end_run() if INSTRUCTION_SET else 0
+    return results, in_kernels

@@ -1,9 +1,9 @@
 """The programs of a stage: finds the one for a call, and compiles what it is asked for."""
 
 import math
-import threading
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import islice
@@ -22,7 +22,7 @@ from pjrtctx._model.plans.program import Program
 from pjrtctx._model.plans.run import Run
 from pjrtctx._model.plans.setting import Policy, Setting
 from pjrtctx._model.plans.warning import warn
-from pjrtctx._process import records
+from pjrtctx._process import forking, helper, records
 from pjrtctx._runtime.cache import digest
 from pjrtctx._runtime.executable import Launch, needed_bytes, summary
 from pjrtctx._targets.system import logger
@@ -78,14 +78,24 @@ class Library:
         self._arrays = step.arrays
         self._donated = [self._arrays.index(at) for at in donated if at in self._arrays]
         self.programs = Programs[Request, Program]()
-        self.is_supplied = bool(self._loader.trusted)  # by a bundle, so that nothing need compile
         self._refused: set[Any] = set()  # the ranges that are too large
-        self._waits: dict[Any, threading.Lock] = {}
+        self._waits: dict[Any, forking.Lock] = {}
         self._edition = self._stalls = 0
 
     @cached_property
     def catalogue(self) -> Catalogue:
         return Catalogue(self._loader, digest(records.encode(self.step.part()).encode()).hex())
+
+    @cached_property
+    def is_supplied(self) -> bool:
+        """Whether its programs come from elsewhere, so that it compiles only what it must."""
+        is_image = self._loader.compiler.cache.is_read_only and self.catalogue.entries
+        return bool(self._loader.trusted or is_image or not helper.can_compile())
+
+    def is_settled(self, call: Request) -> bool:
+        """Returns whether the user has had a program compiled for this call, here or earlier."""
+        is_quickest, known = self._setting.policy is Policy.QUICKEST, self._known(call)
+        return is_quickest and any(x.is_stated and x.terms(call.sizes) is not None for x in known)
 
     def call(self, inputs: Sequence[Any]) -> Request:
         operands, sizes = [], list[int]()
@@ -127,10 +137,12 @@ class Library:
         call, why = visit.call, "a call is waiting for it"
         request = self.wanted(call)
         # Calls of different sizes may be waiting for the same ranges.
-        with self._waits.setdefault(key := (request.groups, request.bounds), threading.Lock()):
+        with self._waits.setdefault(key := (request.groups, request.bounds), forking.Lock()):
             try:
                 if not self.program_for(visit):
-                    self._note_stall(self.load(request, why))
+                    with nullcontext() if self.cost_of(request) else self.catalogue.turn(True):
+                        request = entry.request if (entry := self._tightest(call)) else request
+                        self._note_stall(self.load(request, why))
             finally:
                 self._waits.pop(key, None)
         while not (program := self.program_for(visit)):  # such as sizes that need over 32 bits
@@ -144,6 +156,7 @@ class Library:
         stated = {} if self._setting.is_exact else self._setting.stated
         request = bounds.chosen(call, axes, (), stated)
         program = self.load(request, "it was asked for in advance", keep)
+        self.catalogue.add(program.entry._replace(is_stated=True))
         terms = program.contract.evaluate(call.sizes) or ()
         outputs = zip(program.contract.outputs, program.loaded.info.signature.outputs, strict=False)
         return program, [

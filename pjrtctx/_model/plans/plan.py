@@ -18,7 +18,7 @@ from pjrtctx._model.plans.interpreting import Interpreted
 from pjrtctx._model.plans.run import Run
 from pjrtctx._model.plans.setting import Setting
 from pjrtctx._model.plans.stage import Stage
-from pjrtctx._types.errors import CompileError
+from pjrtctx._types.errors import CompileError, Error
 
 
 class Plan:
@@ -68,6 +68,10 @@ class Plan:
                 programs += compiled
                 values.update(zip(each.step.outputs, results, strict=False))
         return programs, [values.get(name) for name in self._outputs]
+
+    def pack(self) -> None:
+        for each in self.steps:
+            each.pack()
 
     def stages(self) -> list[Stage]:
         return [stage for each in self.steps for stage in each.stages()]
@@ -134,6 +138,11 @@ class _Control(Interpreted):
             with suppress(CompileError):  # a branch need not be valid for every shape
                 programs += self._plan(name).prepare([inputs[at] for at in self._captured], keep)[0]
         return programs, []
+
+    def pack(self) -> None:
+        for name in self._node.graphs:
+            with suppress(Error):
+                self._plan(name).pack()
 
     def stages(self) -> list[Stage]:
         return [stage for plan in list(self._plans.values()) for stage in plan.stages()]

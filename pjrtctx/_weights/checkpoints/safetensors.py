@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from pjrtctx._files.hub import WEIGHTS
 from pjrtctx._files.paths import foreign, inside, read_head, read_json, reading
 from pjrtctx._types.dtypes import Array
 from pjrtctx._types.errors import ArgumentError, LoadError
@@ -22,12 +23,6 @@ _DTYPES = {
     **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
     **{"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
 }
-_IN_A_FOLDER = (  # best first
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "*.safetensors.index.json",
-    "*.safetensors",
-)
 
 
 def recognizes(head: bytes) -> bool:
@@ -39,7 +34,7 @@ def recognizes_index(head: bytes) -> bool:
 
 
 def open_folder(folder: Path) -> Checkpoint:
-    found = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _IN_A_FOLDER)), [])
+    found = next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHTS)), [])
     if len(found) > 1:
         raise LoadError(f"it has no index, so name one of {', '.join(f.name for f in found[:5])}")
     if not found:

@@ -1,0 +1,1 @@
+"""The folder that the launcher puts on PYTHONPATH, so that Python's subprocesses get pjrtctx."""
