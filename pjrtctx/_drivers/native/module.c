@@ -5,8 +5,35 @@
 PyObject *ArgumentError, *ExecutionError, *PlatformUnavailable;
 
 #ifdef __GLIBC__
+#include <link.h>
 #include <malloc.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static int unmap_if_inside(struct dl_phdr_info *library, size_t size, void *address) {
+  const ElfW(Phdr) *first = library->dlpi_phdr, *end = first + library->dlpi_phnum;
+  const uintptr_t base = library->dlpi_addr, page = sysconf(_SC_PAGESIZE);
+  bool is_inside = false;
+  for (const ElfW(Phdr) *each = first; each < end; each++)
+    is_inside |= each->p_type == PT_LOAD && (uintptr_t)address - base - each->p_vaddr < each->p_memsz;
+  for (const ElfW(Phdr) *each = first; is_inside && each < end; each++) {
+    const uintptr_t start = (base + each->p_vaddr + page - 1) / page * page;
+    const uintptr_t stop = (base + each->p_vaddr + each->p_filesz) / page * page;
+    if (each->p_type == PT_LOAD && !(each->p_flags & PF_W) && start < stop)
+      madvise((void *)start, stop - start, MADV_DONTNEED);
+  }
+  return is_inside;
+}
 #endif
+
+/* Starting the CPU's plugin touches 50 MB of its code, most of which never runs again. The pages that
+   are needed come back from the system's cache of the file. */
+static PyObject *release_code(PyObject *module, PyObject *address) {
+#ifdef __GLIBC__
+  dl_iterate_phdr(unmap_if_inside, PyLong_AsVoidPtr(address));
+#endif
+  Py_RETURN_NONE;
+}
 
 static PyObject *hang_thread_at_exit(PyObject *module, PyObject *unused) {
   hang_at_exit();
@@ -42,6 +69,7 @@ static PyMethodDef functions[] = {
     {"unflatten", (PyCFunction)(void (*)(void))unflatten, METH_FASTCALL, NULL},
     {"idle_callback", idle_callback, METH_NOARGS, NULL},
     {"release_free_memory", release_free_memory, METH_NOARGS, NULL},
+    {"release_code", release_code, METH_O, NULL},
     {"swap_allocator", swap_allocator, METH_O, NULL},
     {"hang_thread_at_exit", hang_thread_at_exit, METH_NOARGS, NULL},
     {"skip_static_destructors", skip_static_destructors, METH_NOARGS, NULL},

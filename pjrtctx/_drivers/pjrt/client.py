@@ -67,6 +67,11 @@ class PjrtClient(_native.Client, Client):
             self._is_cpu,
         )
         Client.__init__(self)
+        self._release_code()
+
+    def _release_code(self) -> None:
+        if self._is_cpu:
+            _native.release_code(self._api.addresses["Client_Create"])
 
     def devices(self) -> list[DeviceFacts]:
         with self.in_use():
@@ -203,13 +208,15 @@ class PjrtClient(_native.Client, Client):
             return PjrtProgram(self, self._load(native), devices, native if self._is_cpu else None)
 
     def _load(self, native: bytes) -> Any:
-        return self._api.call(
+        loaded = self._api.call(
             "Executable_DeserializeAndLoad",
             CompileError,
             client=self._handle,
             serialized_executable=ffi.from_buffer(native),
             serialized_executable_size=len(native),
-        ).loaded_executable
+        )
+        self._release_code()
+        return loaded.loaded_executable
 
     def _take_status(self, error: int) -> tuple[str, str]:
         """Called by the extension."""
