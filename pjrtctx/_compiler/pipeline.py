@@ -37,6 +37,7 @@ from pjrtctx._compiler.optimize import (
     channels_last,
     loops,
     matmuls,
+    narrowed,
     outline,
     planar,
     regions,
@@ -44,6 +45,7 @@ from pjrtctx._compiler.optimize import (
     transposed,
 )
 from pjrtctx._compiler.spec import CompileSpec, Lowered, ProgramInfo
+from pjrtctx._kernels.parameters import BLOCK_MATMULS
 from pjrtctx._types.errors import ArgumentError, CompileError
 from pjrtctx._types.spec import Signature
 
@@ -72,12 +74,14 @@ OPTIMIZATIONS = (
         (*_MATMULS, "stablehlo.convolution", "stablehlo.reduce"),
         simplify.apply,
     ),
+    Pass("convert-late", "kernels", ("stablehlo.convert",), narrowed.convert_late),
     Pass("batch-norm", "convolutions", ("stablehlo.batch_norm_inference",), batch_norm.expand),
     Pass("channels-last", "convolutions", ("stablehlo.convolution",), channels_last.apply),
     Pass("transposed", "kernels", ("stablehlo.convolution",), transposed.apply),
     Pass("planar", "kernels", ("stablehlo.convolution",), planar.apply),
     Pass("normalize-matmuls", "matrices", _MATMULS, matmuls.normalize),
     *(Pass(each.name, "kernels", each.operations, partial(_use_kernel, each)) for each in KERNELS),
+    Pass("widen", "kernels", ("stablehlo.convert",), narrowed.widen_the_rest),
     Pass("simplify", "cudnn", _MATMULS, simplify.apply),
     Pass("cudnn", "cudnn", _MATMULS, attention.apply),
     Pass("grouping", "grouping", _MATMULS, grouping.apply),
@@ -180,12 +184,16 @@ def _optimize(module: Module, spec: CompileSpec, dump: _Dump) -> planning.Planne
     if spec.instruction_set is None:
         groups.discard("kernels")
     weights: dict[Value, int | bytes] = {inputs[at]: at for at in sorted(spec.weights)}
+    elements = {inputs[at]: element for at, element in spec.narrowed}
     if "constants" in groups:
         weights |= lift_large_constants(main)
+    if elements:
+        narrowed.retype(main, elements)
     movable = movable_weights(module, weights) if "hoist" in groups else []
     in_place, on_cpu = {inputs[at] for at in spec.in_place}, spec.target == "cpu"
     analyse = partial(ConstantAnalysis, main, movable, in_place, for_libraries=not on_cpu)
-    if movable or groups & _FOR_GPUS:
+    has_blocks = any(mlir.target(each) in BLOCK_MATMULS for each in mlir.custom_calls(main))
+    if movable or has_blocks or groups & _FOR_GPUS:
         mlir.run_passes(module, "cse")
         for each in _applicable(main, groups):
             each.rewrite(main, analyse())

@@ -14,6 +14,13 @@ from pjrtctx._types.spec import Signature, TensorSpec, Tiling
 BYTECODE_MAGIC = b"ML\xefR"
 
 
+class Narrowed(NamedTuple):
+    """A weight that the source takes in float32, and that is held in 16 bits."""
+
+    position: int
+    element: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class CompileSpec:
     """Everything but the source that decides what the passes make of a program."""
@@ -28,6 +35,7 @@ class CompileSpec:
     donate: tuple[int, ...] = ()
     weights: tuple[int, ...] = ()  # the inputs that never change
     in_place: tuple[int, ...] = ()  # the weights that must be read where they lie, and not packed
+    narrowed: tuple[Narrowed, ...] = ()
 
 
 class KernelCall(NamedTuple):

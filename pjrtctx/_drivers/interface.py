@@ -94,6 +94,7 @@ class Program(ABC):
 class Client(Lifetime):
     copier = Copier()  # for the arrays of callbacks
     brief_microseconds: int  # for how long a wait may poll, if its driver ever does
+    adopts = False
     twin_count = 0  # how often `open_twin` may be called
 
     @abstractmethod
@@ -111,9 +112,9 @@ class Client(Lifetime):
         With `borrows`, the client may use the array's memory, which must then never change.
         """
 
-    def adopt(self, array: Array, device: Device) -> Buffer | None:
-        """Returns a Buffer in the memory of an array that never changes, if the client can."""
-        return None
+    def adopt(self, array: Array, device: Device) -> Buffer:
+        """Returns a Buffer for an array that never changes. It lies in its memory if `adopts`."""
+        return self.upload(array, device).wait()
 
     def copy_in(self, producer: Any, device: Device) -> Buffer | Array | None:
         """A snapshot of a DLPack producer's tensor, if that is on `device` and can be read."""

@@ -1,6 +1,6 @@
 """How the matmul kernel's weights lie in memory, for arrays of MLIR's and of NumPy's alike.
 
-Each function takes matrices with the axes [items, k, n], and the module that can move them.
+Each function takes the module that can move arrays. Matrices have the axes [items, k, n].
 """
 
 from collections.abc import Sequence
@@ -40,3 +40,10 @@ def words(moves: Moves, matrices: Any, run: int, count: int) -> Any:
     *_, length, width = moves.shape(runs)
     shape = [items, k // run * length // count, count, width // PANEL_WIDTH, PANEL_WIDTH]
     return moves.transpose(moves.reshape(runs, shape), [0, 3, 1, 4, 2])
+
+
+def columns(moves: Moves, rows: Any) -> Any:
+    """Makes panels of an array with the axes [n, k, ...], whose later axes stay together."""
+    n, *others = moves.shape(padded := moves.pad_to_multiple(rows, 0, PANEL_WIDTH))
+    split = moves.reshape(padded, [n // PANEL_WIDTH, PANEL_WIDTH, *others])
+    return moves.transpose(split, [0, 2, 1, *range(3, len(others) + 2)])

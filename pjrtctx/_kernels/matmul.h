@@ -7,14 +7,16 @@
 #define BLOCK_ROWS (24 * ROWS)
 #define BLOCK_BYTES 262144 /* of `a`, which is read again for each panel and so must stay cached */
 #define CHUNK 384          /* the rows of `b` that are expanded to floats at a time */
+#define SHORT_STREAM 1048576 /* weights, which are not worth sharing out further for one row */
 #define MAX_TAPS 256       /* parameters.py has the same number */
 
 CHOICES(Layout, PANELS /* [n / WIDTH][depth][WIDTH] */, BY_ROW /* [depth][n] */,
         BY_COLUMN /* [n][depth] */);
 /* A UINT4 byte holds one column, and in its high half the column LANES further on. PAIRS are two
    int8 numbers that follow each other along the depth; `a` then holds pairs of int16. QUADS are
-   four, and `a` holds uint8; each column's "scale" is then its sum, and both it and its zero are int32. */
-CHOICES(WeightType, FLOAT32, BFLOAT16, FLOAT16, INT8, UINT8, UINT4, PAIRS, QUADS);
+   four, and `a` holds uint8; each column's "scale" is then its sum, and both it and its zero are int32.
+   With NIBBLES and BYTES, a column has a word for each eight or four rows, with the first in its lowest bits. */
+CHOICES(WeightType, FLOAT32, BFLOAT16, FLOAT16, INT8, UINT8, UINT4, PAIRS, QUADS, NIBBLES, BYTES);
 
 PARAMETERS(Matmul, layout, weight_type, m, n, k, columns,
            /* The items of a batch, or the groups of a convolution, and how far apart they are. */
@@ -22,7 +24,7 @@ PARAMETERS(Matmul, layout, weight_type, m, n, k, columns,
            /* If `b` is a stack, an operand says which of its layers to use. */
            layers, layer_bytes,
            /* A quantised weight is (q - zero) * scale, with each for a column and a group of rows. */
-           group_size, zero_stride,
+           group_size, zero_stride, scale_type, rounds /* whether blocks.h may take it */,
            /* Row (image, y, x) of `a` starts at these strides. It is taps_y * taps_x runs of k. */
            height, width, image_stride, y_stride, x_stride,
            step_y, step_x /* in pixels */, taps_y, taps_x, tap_y_stride, tap_x_stride,
@@ -34,8 +36,9 @@ PARAMETERS(Matmul, layout, weight_type, m, n, k, columns,
 typedef struct {
   Matmul p;
   Epilogue epilogue;
-  const float *a, *scales, *zeros;
-  const char *b;
+  const float *a, *zeros;
+  const char *b, *scales;
+  int8_t *bytes, *blocks; /* the rows of `a`, if they have been rounded */
   float *padded;
   uint32_t a_zero; /* of quads */
   int64_t images, height, width; /* the real ones, whose product is then `p.m` */
@@ -50,8 +53,8 @@ typedef struct {
 } Block;
 
 INLINE int64_t weight_bytes(int type, int64_t count) {
-  return type == FLOAT32 || type == QUADS ? 4 * count : type == UINT4 ? count / 2
-       : type == INT8 || type == UINT8 ? count : 2 * count;
+  return type == FLOAT32 || type == QUADS ? 4 * count : type == UINT4 || type == NIBBLES ? count / 2
+       : type == INT8 || type == UINT8 || type == BYTES ? count : 2 * count;
 }
 
 INLINE Vector load_weights(const int type, const char *b, int64_t at) {
@@ -76,6 +79,11 @@ INLINE Vector load_from_panel(const int type, const char *panel, int64_t d, int 
     Integers both = widen_uint8(panel + d * LANES);
     return to_floats(h ? both >> 4 : both & 15) - zero;
   }
+  if (type == NIBBLES || type == BYTES) {
+    const int bits = type == NIBBLES ? 4 : 8;
+    const Words words = (Words)load((const float *)panel + (uint64_t)d * bits / 32 * WIDTH + h * LANES);
+    return to_floats((Integers)(words >> (uint32_t)((uint64_t)d * bits % 32) & ((1 << bits) - 1))) - zero;
+  }
   Vector value = load_weights(type, panel, d * WIDTH + h * LANES);
   return type == UINT8 ? value - zero : type == PAIRS ? (Vector)((Pairs)value - (Pairs)zero) : value;
 }
@@ -85,13 +93,25 @@ typedef struct {
   int64_t end;
 } Group;
 
+INLINE Group group_of(const MatmulCall *call, int64_t index) {
+  const float *zeros = call->zeros + index * call->p.zero_stride;
+  Group group = {.zeros = {load(zeros), load(zeros + LANES)}};
+  UNROLLED for (int h = 0; h < 2; h++) {
+    const int64_t at = index * WIDTH + h * LANES, type = call->p.scale_type;
+    group.scales[h] = type == FLOAT32 ? load_weights(FLOAT32, call->scales, at)
+                    : type == BFLOAT16 ? load_weights(BFLOAT16, call->scales, at) : load_weights(FLOAT16, call->scales, at);
+  }
+  __builtin_prefetch(call->scales + weight_bytes(call->p.scale_type ? FLOAT16 : FLOAT32, (index + 16) * WIDTH));
+  return group;
+}
+
 /* The group that holds row `d` of the panel at column `n`. */
 INLINE Group group_at(const MatmulCall *call, int64_t n, int64_t d) {
   int64_t size = call->p.group_size;
   if (!size) return (Group){.scales = {splat(1), splat(1)}, .end = call->depth};
-  int64_t index = n / WIDTH * (call->depth / size) + d / size;
-  const float *scales = call->scales + index * WIDTH, *zeros = call->zeros + index * call->p.zero_stride;
-  return (Group){{load(scales), load(scales + LANES)}, {load(zeros), load(zeros + LANES)}, (d / size + 1) * size};
+  Group group = group_of(call, n / WIDTH * (call->depth / size) + d / size);
+  group.end = (d / size + 1) * size;
+  return group;
 }
 
 /* Writes `count` rows of the panel at column `n` as float32, from row `d0` on. */
@@ -105,7 +125,7 @@ INLINE void expand(const MatmulCall *call, const char *b, int64_t n, int64_t d0,
       for (; d < MIN(group.end, d0 + count); d++)
         UNROLLED for (int h = 0; h < 2; h++) {
           Vector value = load_from_panel(type, panel, d, h, group.zeros[h]);
-          bool is_scaled = type == INT8 || type == UINT8 || type == UINT4;
+          bool is_scaled = type != FLOAT32 && type != BFLOAT16 && type != FLOAT16 && type != PAIRS;
           store(rows[d - d0] + h * LANES, is_scaled ? value * group.scales[h] : value);
         }
     }
@@ -136,6 +156,8 @@ INLINE void expand(const MatmulCall *call, const char *b, int64_t n, int64_t d0,
     case INT8: function(__VA_ARGS__, INT8); break;             \
     case UINT8: function(__VA_ARGS__, UINT8); break;           \
     case UINT4: function(__VA_ARGS__, UINT4); break;           \
+    case NIBBLES: function(__VA_ARGS__, NIBBLES); break;       \
+    case BYTES: function(__VA_ARGS__, BYTES); break;           \
     case PAIRS: function(__VA_ARGS__, PAIRS); break;           \
   }
 
@@ -159,6 +181,8 @@ INLINE void finish_rows(const Epilogue *epilogue, float (*tile)[WIDTH], const in
     finish_tile(epilogue, tile + first, &at);
   }
 }
+
+#include "blocks.h"
 
 static uint32_t sum_bytes(const float *words, int64_t count) {
   uint32_t sum = 0;
@@ -238,7 +262,8 @@ static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
 }
 
 static bool has_few_rows(const Matmul *p) {
-  bool is_plain = p->taps_y * p->taps_x == 1 && p->height * p->width == 1 && p->weight_type != QUADS;
+  const bool is_in_order = p->height * p->width == 1 || p->m == 1; /* in both `a` and the result */
+  const bool is_plain = p->taps_y * p->taps_x == 1 && is_in_order && p->weight_type != QUADS;
   return is_plain && p->m <= (p->layout == PANELS ? 1 : p->layout == BY_ROW ? 4 : 24);
 }
 
@@ -258,6 +283,7 @@ static void matmul_task(const void *context, int64_t task) {
       .first_row = item * p->item_rows,
       .first_column = item * p->item_columns,
   };
+  if (call->bytes) return multiply_rounded(call, &block);
   if (!has_few_rows(p)) return multiply_by_tiles(call, &block);
   FOR_THE_TYPE(multiply_few_rows, call, &block);
 }
@@ -315,8 +341,11 @@ static void *matmul(FFI_CallFrame *frame) {
     call.a = call.padded;
   }
 
+  call.bytes = NULL;
+  if (p->rounds) round_rows(frame, &call, threads);
+
   /* Rows of `b` are best read in long pieces. */
-  bool streams = p->layout == BY_ROW && has_few_rows(p);
+  bool streams = has_few_rows(p) && (p->layout == BY_ROW || p->n * call.depth < SHORT_STREAM * threads);
   int64_t wanted = CEILING(threads * (threads == 1 || streams ? 1 : TASKS_PER_THREAD), p->items);
   int64_t row_bytes = 4 * (p->taps_y * p->taps_x == 1 ? p->k : MIN(call.depth, 2 * p->x_stride + 1));
   int64_t tiles = CEILING(p->m, ROWS), panels = CEILING(p->n, WIDTH);
@@ -326,5 +355,6 @@ static void *matmul(FFI_CallFrame *frame) {
   if (p->m > p->n || panels < threads) call.row_blocks = MAX(call.row_blocks, MIN(wanted, tiles));
   call.column_blocks = MIN(CEILING(wanted, call.row_blocks), panels);
   parallel_for(frame, threads, p->items * call.row_blocks * call.column_blocks, matmul_task, &call);
+  free(call.bytes);
   return NULL;
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #define STREAMS 4
-#define FETCH_AHEAD 1024 /* bytes */
+#define FETCH_AHEAD 4096 /* bytes, which keeps as many reads in flight as several panels at a time would */
 
 INLINE void row_by_panels(const MatmulCall *call, const Block *block, const int type) {
   for (int64_t n = block->n0; n < block->n1; n += WIDTH) {
@@ -104,7 +104,7 @@ INLINE void inner_products(const MatmulCall *call, const Block *block, int64_t m
 INLINE void multiply_few_rows(const MatmulCall *call, const Block *block, const int type) {
   if (type == PAIRS) {
     row_by_pairs(call, block);
-  } else if (call->p.layout == PANELS || type == UINT4) {
+  } else if (call->p.layout == PANELS || type == UINT4 || type == NIBBLES || type == BYTES) {
     row_by_panels(call, block, type);
   } else if (call->p.layout == BY_ROW) {
     int64_t d = 0;

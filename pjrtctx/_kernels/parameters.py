@@ -8,6 +8,9 @@ from pjrtctx._kernels.expressions import bits
 from pjrtctx._kernels.native import PANEL_WIDTH, Fields, struct
 
 MAX_TAPS = 256  # matmul.h has the same number
+BLOCK_STEP = 16  # of which a block of weights must be a multiple
+# The custom calls that stand for such products until the passes. The second may round its rows.
+BLOCK_MATMULS = "pjrtctx_block_matmul", "pjrtctx_rounding_block_matmul"
 LEAST_CHANNELS = 4  # of a depthwise window; with fewer, most of each vector is wasted
 
 
@@ -45,6 +48,15 @@ def product(items: int, m: int, n: int, k: int, height: int = 1, width: int = 1)
     fields |= {"a_item_stride": m * k, "height": height, "width": width, "taps_y": 1, "taps_x": 1}
     fields |= {"x_stride": k, "y_stride": width * k, "image_stride": height * width * k}
     return fields | {"step_y": 1, "step_x": 1}
+
+
+def blocks(k: int, length: int, count: int, has_zeros: bool, rounds: int) -> Fields:
+    """Describes columns of `length` bytes, each with `k` weights in `count` blocks."""
+    if k not in (length, 2 * length) or k % (BLOCK_STEP * count):
+        raise ValueError(f"{length} bytes are not {k} weights in {count} blocks")
+    fields: Fields = {"layout": "PANELS", "weight_type": "BYTES" if k == length else "NIBBLES"}
+    fields |= {"group_size": k // count, "zero_stride": PANEL_WIDTH * has_zeros}
+    return fields | {"rounds": rounds}
 
 
 def convolution(

@@ -10,11 +10,12 @@
 #include "rows.h"
 #include "attention.h"
 #include "elementwise.h"
+#include "copies.h"
 
 /* Each handler, and the struct of its parameters. */
 #define EACH_KERNEL(X) \
   X(matmul, Matmul) X(window, Window) X(reduce, Rows) X(softmax, Rows) X(normalize, Rows) \
-  X(attention, Attention) X(elementwise, Elementwise)
+  X(attention, Attention) X(elementwise, Elementwise) X(copy, Copy) X(narrow, Narrow)
 
 #define ENTRY_POINT(handler, Parameters)                           \
   static void *enter_##handler(FFI_CallFrame *frame) {             \

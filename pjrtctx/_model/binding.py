@@ -12,6 +12,7 @@ from typing import Any
 from pjrtctx import _formats
 from pjrtctx._files.paths import reading
 from pjrtctx._formats.model_file import ModelFile, Request
+from pjrtctx._formats.onnx.source import OnnxSource
 from pjrtctx._model import symbols
 from pjrtctx._types.errors import ArgumentError, LoadError
 from pjrtctx._types.signature import Parameter, program_inputs
@@ -71,6 +72,10 @@ class Binding:
         has_collection = len(self.free) > 1 and isinstance(self.free[0].tree, dict | list)
         return self.free[:1] if has_collection else []
 
+    def is_matrix(self, weight: Weight) -> bool:
+        """In StableHLO it may be a stack of them. In ONNX, three axes mean a convolution."""
+        return len(weight.shape) in ((2,) if isinstance(self.file.source, OnnxSource) else (2, 3))
+
     def require(self, target: str) -> None:
         """Raises LoadError if the model cannot run on this target."""
         if self.file.obstacle:
@@ -103,11 +108,11 @@ class Binding:
         bound = self._bound() if with_weights else []
         if with_weights and not bound and not self.file.constants and self.likely_weights():
             raise ArgumentError("no weights were given to the model, so none can go in the bundle")
-        tensors = {at: self.weights[at].values() for at in program_inputs(bound)}
+        tensors = {at: self.weights[at].declared() for at in program_inputs(bound)}
         file = replace(
             self.file,
             names=tuple(each.name for each in self.parameters if not each.keyword),
-            constants={at: self.weights[at].values() for at in self.file.constants},
+            constants={at: self.weights[at].declared() for at in self.file.constants},
             bound=(tuple(each.name for each in bound), tensors),
             native=native,
             buckets=buckets,

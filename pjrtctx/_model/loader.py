@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
-from pjrtctx._compiler.spec import CompileSpec, ProgramInfo
+from pjrtctx._compiler.spec import CompileSpec, Narrowed, ProgramInfo
 from pjrtctx._drivers.device import first_local
 from pjrtctx._drivers.interface import Program
 from pjrtctx._formats.model_file import ModelFile
@@ -20,6 +20,7 @@ from pjrtctx._runtime.compiler import Compiler
 from pjrtctx._runtime.executable import Executable
 from pjrtctx._runtime.source import Compilable
 from pjrtctx._targets.system import logger
+from pjrtctx._types.dtypes import BY_DTYPE
 from pjrtctx._types.errors import ArgumentError, CompileError
 from pjrtctx._weights.attach import BoundWeights
 from pjrtctx._weights.store import WeightStore
@@ -90,7 +91,11 @@ class Loader:
                 level = logging.WARNING if trust_native else logging.INFO
                 logger.log(level, "the native code in %s is not used: %s", binding.path, why)
         if store and self.device.target == "cpu" and len(self.devices) == 1:
-            binding.weights = {at: store.shared(each) for at, each in binding.weights.items()}
+            has_kernels = compiler.spec().instruction_set is not None
+            binding.weights = {
+                at: store.shared(each, narrows=has_kernels and binding.is_matrix(each))
+                for at, each in binding.weights.items()
+            }
         self._weights = store and BoundWeights(self.backend, store, binding.weights, self.devices)
         # Packing briefly needs two copies of a tensor. Very large tensors are left unpacked, so
         # that they do not set the load's peak memory.
@@ -104,6 +109,11 @@ class Loader:
             donate=job.donated,
             weights=tuple(job.weights),
             in_place=tuple(new for new, old in job.weights.items() if old in self.in_place),
+            narrowed=tuple(
+                Narrowed(new, BY_DTYPE[weight.dtype].mlir)
+                for new, old in job.weights.items()
+                if (weight := self.binding.weights[old]).is_narrowed
+            ),
         )
         code = self.trusted.get(self._native_key(job, spec)) if self.trusted else None
         if self.trusted and not code:

@@ -3,16 +3,18 @@
 import ctypes
 import math
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
-from functools import cache, lru_cache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Self, cast
 
 import numpy as np
 
+from pjrtctx._drivers._native import copy_corners, swap_allocator
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._process import forking, records
+from pjrtctx._kernels import copies as kernels
+from pjrtctx._kernels.native import INSTRUCTION_SET
+from pjrtctx._process import records
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import digest
 from pjrtctx._runtime.compiler import Compiler
@@ -23,10 +25,10 @@ from pjrtctx._types.options import CompileOptions
 from pjrtctx._types.spec import corner
 
 Shape = tuple[int, ...]
+Copy = tuple[Buffer | Array, Buffer | Array, Shape]  # a target, a source, and the part to copy
 
 MAX_RESIZERS, MAX_REMEMBERED = 256, 1024
 COMPILE_SECONDS = 0.1
-THREAD_BYTES, MAX_THREADS = 2**20, 4  # one core cannot copy as fast as memory allows
 
 
 class PaddedBuffer(Buffer):
@@ -54,8 +56,7 @@ class PaddedBuffer(Buffer):
             each.delete()
 
     def _download(self) -> Array:
-        copy_all([(array := np.empty(self.shape, self.dtype), self)])
-        return array
+        return downloaded([self.whole], [self.shape], 1)[0]
 
     def _compact(self) -> Buffer:
         return resized(self._backend, self, self.shape)
@@ -80,52 +81,36 @@ def is_addressable(buffer: Buffer) -> bool:
     return buffer.device.target == "cpu" and is_plain and 0 not in buffer.shape
 
 
-@lru_cache(MAX_REMEMBERED)
-def _memory(address: int, shape: Shape, dtype: DType) -> Array:
-    size = math.prod(shape) * dtype.itemsize
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+def copy_all(copies: list[Copy], threads: int = 1) -> None:
+    """Copies the start of each source to that of an array, or of an addressable Buffer of ours."""
+    if INSTRUCTION_SET:
+        copies = copy_corners(copies, partial(kernels.copy, threads))
+    for target, source, shape in copies:
+        with _memory_of(target) as room, _memory_of(source) as values:
+            room[corner(shape)] = values[corner(shape)]
 
 
-def copy_all(pairs: Sequence[tuple[Buffer | Array, Buffer | Array]], threads: int = 1) -> None:
-    """Writes each value to the start of an array, or of an addressable Buffer of our own."""
-    pinned, parts = [], []
-
-    def contents(x: Buffer | Array) -> Array:
-        if isinstance(x, np.ndarray) or not is_addressable(x):
-            return np.asarray(x)
-        address = x._pin()
-        pinned.append(x)
-        return _memory(address, x.shape, x.dtype)
-
-    def copy(share: Sequence[tuple[Array, Array]]) -> None:
-        for target, source in share:
-            target[...] = source
-
+@contextmanager
+def _memory_of(x: Buffer | Array) -> Iterator[Array]:
+    if isinstance(x, np.ndarray) or not is_addressable(x):
+        yield np.asarray(x)
+        return
+    memory = (ctypes.c_char * (math.prod(x.shape) * x.dtype.itemsize)).from_address(x._pin())
     try:
-        for target, value in pairs:
-            part = corner(value.shape)
-            parts.append((contents(target)[part], contents(getattr(value, "whole", value))[part]))
-        count = min(sum(source.nbytes for _, source in parts) // THREAD_BYTES, threads, MAX_THREADS)
-        shares, others = [parts[at :: max(count, 1)] for at in range(max(count, 1))], []
-        try:
-            with suppress(RuntimeError):  # no thread starts while Python exits
-                while len(shares) > 1:
-                    others.append(_copiers().submit(copy, shares[-1]))
-                    shares.pop()
-            copy([pair for share in shares for pair in share])
-        finally:
-            wait(others)
+        yield np.frombuffer(memory, x.dtype).reshape(x.shape)
     finally:
-        for each in pinned:
-            each._unpin()
+        x._unpin()
 
 
-@cache
-def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MAX_THREADS, "pjrtctx-copy")
-
-
-forking.in_child(_copiers.cache_clear)
+def downloaded(wholes: Sequence[Buffer], shapes: Sequence[Shape], threads: int) -> list[Array]:
+    """Returns the start of each Buffer, in memory that earlier results have given back."""
+    allocator = swap_allocator(None)
+    try:
+        arrays = [np.empty(shape, x.dtype) for x, shape in zip(wholes, shapes, strict=True)]
+    finally:
+        swap_allocator(allocator)
+    copy_all(list(zip(arrays, wholes, shapes, strict=True)), threads)
+    return arrays
 
 
 def resized(backend: Backend, buffer: Buffer, extents: Shape) -> Buffer:
@@ -140,7 +125,7 @@ def resized(backend: Backend, buffer: Buffer, extents: Shape) -> Buffer:
         return resizer(backend, whole, extents)(whole)[0]
     buffer.wait()
     start = time.perf_counter()
-    copy_all([(array := np.zeros(extents, buffer.dtype), buffer)])
+    copy_all([(array := np.zeros(extents, buffer.dtype), whole, buffer.shape)])
     result = backend.client.upload(array, buffer.device)
     if buffer.device.target != "cpu":
         if len(spent) >= MAX_REMEMBERED:

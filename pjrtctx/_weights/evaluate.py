@@ -10,6 +10,12 @@ from pjrtctx._types.dtypes import Array
 
 LOSSLESS = ("reshape", "transpose", "pad")
 
+
+def is_lossless(form: Form, operand: Form) -> bool:
+    widens = form.dtype == np.float32 and operand.dtype.name in ("bfloat16", "float16")
+    return form.operation in LOSSLESS or (form.operation == "convert" and widens)
+
+
 _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "add": np.add,
     "subtract": np.subtract,
@@ -60,5 +66,5 @@ def undo(array: Array, chain: Sequence[Form]) -> Array:
             array = array.transpose([form.attributes.index(axis) for axis in range(array.ndim)])
         elif form.operation == "pad":
             array = np.asarray(array[tuple(map(slice, before.shape))])
-        array = array.reshape(before.shape)
+        array = array.reshape(before.shape).astype(before.dtype, copy=False)
     return array

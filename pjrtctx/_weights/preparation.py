@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,12 +15,12 @@ from pjrtctx._process.progress import progress
 from pjrtctx._runtime.cache import digest
 from pjrtctx._runtime.native_code import Compiled
 from pjrtctx._runtime.sharded import Placement
-from pjrtctx._types.dtypes import Array
+from pjrtctx._types.dtypes import BY_DTYPE, Array
 from pjrtctx._types.errors import ArgumentError
 from pjrtctx._types.spec import Signature, TensorSpec
 from pjrtctx._weights import upload
-from pjrtctx._weights.evaluate import LOSSLESS, evaluate
-from pjrtctx._weights.store import Entry, Weight
+from pjrtctx._weights.evaluate import evaluate, is_lossless
+from pjrtctx._weights.store import Entry, Held, Weight
 from pjrtctx._weights.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -59,23 +60,26 @@ class Preparation:
         origins = [self._origins[index] for index in self._inputs]
         missing.sort(key=lambda at: (-self._nbytes(origins[at]), origins[at]))
         seen: set[int] = set()
-        steps = {at: self._not_yet_planned(self._inputs[at], seen) for at in missing}
+        views = {at: self._as_view(self._inputs[at]) for at in missing if not self._splits[at]}
+        computed = [at for at in missing if views.get(at) is None]
+        steps = {at: self._not_yet_planned(self._inputs[at], seen) for at in computed}
         uses = Counter(operand for index in seen for operand in self._forms[index].operands)
-        uses.update(self._inputs[at] for at in missing)
+        uses.update(self._inputs[at] for at in computed)
         as_they_are, untidy = {self._inputs[at] for at in range(len(keys))}, 0
         with progress(
             "Loading weights", sum(self._nbytes(self._inputs[a]) for a in missing)
         ) as advance:
             for at in missing:
-                for index in steps[at]:
-                    self._values[index] = self._compute(self._forms[index])
-                    self._release(self._forms[index].operands, uses)
-                index = self._inputs[at]
-                buffer = self._adopted(index) if self._splits[at] is None else None
-                if buffer is None:
-                    buffer = self._upload(self._values[index], self._splits[at])
-                self._release([index], uses)
-                entries[at] = bound.store.add(keys[at], buffer, self._chain(index))
+                index, held = self._inputs[at], None
+                if (like := views.pop(at, None)) is not None:
+                    held, buffer = self._rearranged(self._chain(index), like)
+                else:
+                    for step in steps[at]:
+                        self._values[step] = self._compute(self._forms[step])
+                        self._release(self._forms[step].operands, uses)
+                    buffer = self._placed(index, self._splits[at])
+                    self._release([index], uses)
+                entries[at] = bound.store.add(keys[at], buffer, self._chain(index), held)
                 self._hand_over(index, entries[at], as_they_are)
                 advance(self._nbytes(index))
                 if (untidy := untidy + self._nbytes(index)) > TIDY_BYTES:
@@ -139,13 +143,34 @@ class Preparation:
             raise ArgumentError("a weight was deleted or donated while the model was loading")
         return results[0].wait()
 
-    def _adopted(self, index: int) -> Buffer | None:
-        """Uses the memory that the interpreter has for a form, which forked workers then share."""
-        origin, bound = self._forms[self._origins[index]], self._bound
-        if origin.operation != "weight" or self._nbytes(index) < ADOPTED_BYTES:
+    def _as_view(self, index: int) -> Array | None:
+        """Returns a form as a view of memory that is never touched, if it only reorders a weight."""
+        first, *moves = self._chain(index) or [self._forms[index]]
+        kinds = {each.operation for each in moves}
+        is_reordered = "transpose" in kinds and kinds <= {"reshape", "transpose"}
+        if not is_reordered or not self._can_adopt(index):
             return None
-        array = self._weight(origin).holding(self._values[index])
-        return None if array is None else bound.backend.client.adopt(array, bound.device)
+        source = np.empty(first.shape, first.dtype)
+        view = _viewed(source, moves)
+        return view if np.may_share_memory(view, source) and not view.flags.c_contiguous else None
+
+    def _rearranged(self, chain: Sequence[Form], like: Array) -> tuple[Held, Buffer]:
+        weight, last = self._weight(chain[0]), chain[-1]
+        held = weight.rearranged(like, lambda: _viewed(weight.values().read(), chain[1:]))
+        array = held.array.reshape(-1).view(last.dtype).reshape(last.shape)
+        return held, self._bound.backend.client.adopt(array, self._bound.device)
+
+    def _placed(self, index: int, split: Placement | None) -> Buffer:
+        """Uses the memory that the interpreter has for a form, which forked workers then share."""
+        origin, tensor = self._forms[self._origins[index]], self._values[index]
+        if split is None and origin.operation == "weight" and self._can_adopt(index):
+            if (array := self._weight(origin).holding(tensor)) is not None:
+                return self._bound.backend.client.adopt(array, self._bound.device)
+        return self._upload(tensor, split)
+
+    def _can_adopt(self, index: int) -> bool:
+        is_plain = BY_DTYPE[self._forms[index].dtype].bits >= 8
+        return self._bound.backend.client.adopts and is_plain and self._nbytes(index) >= ADOPTED_BYTES
 
     def _upload(self, tensor: Tensor, split: Placement | None) -> Buffer:
         if split is None:
@@ -162,7 +187,7 @@ class Preparation:
     def _chain(self, index: int) -> list[Form]:
         """Returns the forms from a weight to this one, or none if they cannot be undone."""
         chain = [self._forms[index]]
-        while chain[-1].operation in LOSSLESS:
+        while chain[-1].operands and is_lossless(chain[-1], self._forms[chain[-1].operands[0]]):
             chain.append(self._forms[chain[-1].operands[0]])
         is_whole = all(device.is_local for device in self._bound.devices)
         return chain[::-1] if chain[-1].operation == "weight" and is_whole else []
@@ -182,3 +207,9 @@ class Preparation:
     def _nbytes(self, index: int) -> int:
         form = self._forms[index]
         return math.prod(form.shape) * form.dtype.itemsize
+
+
+def _viewed(array: Array, moves: Sequence[Form]) -> Array:
+    """A reshape after the last transpose changes no order, and would make a copy."""
+    last = max(at for at, each in enumerate(moves) if each.operation == "transpose")
+    return reduce(lambda x, form: evaluate(form, [x]), moves[: last + 1], array)

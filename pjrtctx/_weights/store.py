@@ -20,6 +20,7 @@ from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._process import forking
 from pjrtctx._runtime.padded import is_addressable
 from pjrtctx._types.dtypes import Array
+from pjrtctx._weights import memory, narrowing
 from pjrtctx._weights.evaluate import undo
 from pjrtctx._weights.spill import Spill
 from pjrtctx._weights.tensor import CHUNK_BYTES, Tensor
@@ -34,6 +35,7 @@ _serial_of_buffer: dict[int, int] = {}
 class Entry:
     buffer: Buffer
     chain: Sequence[Form] = ()  # the forms that led here from a weight, if they can be undone
+    held: "Held | None" = None  # whose memory the buffer lies in
     binding: object = None  # which keeps a run from consuming a user's Buffer
 
 
@@ -43,8 +45,11 @@ class Held:
     def __init__(self, array: Array) -> None:
         array.flags.writeable = False
         self.array = array
+        self.whole: Held | None = None  # if it is only another view of that one
 
     def move_into(self, entry: Entry) -> None:
+        if entry.held is self:
+            return
         buffer, own = entry.buffer, self.array
         is_alike = math.prod(buffer.shape) * buffer.dtype.itemsize == own.nbytes
         if (
@@ -79,7 +84,43 @@ class Weight:
         self._is_borrowed = self._is_from_file or isinstance(tensor.content, np.ndarray)
 
         self._held, self._entries = weakref.WeakSet[Held](), weakref.WeakSet[Entry]()
+        self._rearranged = weakref.WeakValueDictionary[Hashable, Held]()
         self._lock = forking.Lock()
+        self.is_narrowed = False  # from float32, which is the type that its model knows
+
+    def narrowed(self) -> "Weight":
+        """Returns the same values in 16 bits if that loses nothing, and otherwise itself."""
+        if (array := narrowing.narrowed(self.values())) is None:
+            return self
+        narrow = Weight(Tensor(self.shape, array.dtype, array))
+        narrow.identity, narrow.is_narrowed, narrow._is_borrowed = self.narrow_identity, True, False
+        narrow._is_from_file = self._is_from_file
+        return narrow
+
+    @property
+    def narrow_identity(self) -> str:
+        return f"{self.identity} narrowed"
+
+    def declared(self) -> Tensor:
+        """Returns its values in the type that its model knows."""
+        if not self.is_narrowed:
+            return self.values()
+
+        def widen(array: Array) -> None:
+            array[...] = self.values().read()
+
+        return Tensor(self.shape, np.dtype(np.float32), widen)
+
+    def rearranged(self, like: Array, view: Callable[[], Array]) -> Held:
+        """Keeps one row-major copy for all who want the values in the order of the view `like`.
+
+        `view` gives the real values in that order. The copy may have another shape and type.
+        """
+        with self._lock:
+            if (held := self._rearranged.get(order := memory.arrangement(like))) is None:
+                held = self._rearranged[order] = Held(memory.copied(view()))
+                self._held.add(held)
+        return held
 
     def read_in(self) -> None:
         """Takes the values into memory of its own, unless it already has them."""
@@ -149,12 +190,16 @@ class WeightStore:
         self._weights = weakref.WeakValueDictionary[str, Weight]()
         self._spill: Callable[[], Spill | None] = lambda: None
 
-    def shared(self, weight: Weight) -> Weight:
+    def shared(self, weight: Weight, narrows: bool = False) -> Weight:
         """Returns the weight that another model already has from the same place, if any does."""
+        if narrows:
+            weight = self._weights.get(weight.narrow_identity) or weight.narrowed()
         return self._weights.setdefault(weight.identity, weight) if weight._is_from_file else weight
 
-    def add(self, key: Hashable, buffer: Buffer, chain: Sequence[Form]) -> Entry:
-        return self.entries.setdefault(key, Entry(buffer, chain))
+    def add(
+        self, key: Hashable, buffer: Buffer, chain: Sequence[Form], held: Held | None = None
+    ) -> Entry:
+        return self.entries.setdefault(key, Entry(buffer, chain, held))
 
     def move(self, weight: Weight, entry: Entry) -> None:
         """Makes a lossless entry the weight's one copy, which frees any earlier one."""

@@ -1,20 +1,22 @@
 """One tensor of a checkpoint."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._drivers.interface import ALIGNMENT
 from pjrtctx._files.paths import reading, reopener, version_of
 from pjrtctx._runtime.arguments import host_array
 from pjrtctx._types.dtypes import Array, DType
 from pjrtctx._types.errors import LoadError
+from pjrtctx._weights import memory
 
 CHUNK_BYTES = 2**20  # a zip file reads through a copy of this size
+FIRST_PIECE_SIZE, PIECE_SIZE = 2**10, 2**16  # elements
 
 
 class Tensor(NamedTuple):
@@ -23,6 +25,7 @@ class Tensor(NamedTuple):
     # The array itself, or a function that reads it from its file into a row-major one.
     content: Array | Buffer | Callable[[Array], None]
     place: str | None = None  # where it lies in which version of which file
+    stream: Callable[[], Iterator[Array]] | None = None  # for `pieces`, without reading it whole
 
     @property
     def nbytes(self) -> int:
@@ -31,10 +34,12 @@ class Tensor(NamedTuple):
     def read(self) -> Array:
         if not callable(self.content):
             return host_array(self.content, "a weight")
-        memory = np.empty(self.nbytes + ALIGNMENT, np.uint8)
-        array = np.ndarray(self.shape, self.dtype, memory, -memory.ctypes.data % ALIGNMENT)
-        self.content(array)
+        self.content(array := memory.empty(self.shape, self.dtype))
         return array
+
+    def pieces(self) -> Iterator[Array]:
+        """Yields its elements in flat arrays, each of which may take the place of the last."""
+        return self.stream() if self.stream else _cut(self.read().reshape(-1))
 
 
 Checkpoint = Mapping[str, Callable[[], Tensor]]  # lazy, because an unused entry may be anything
@@ -56,19 +61,38 @@ def in_file(path: Path, offset: int, shape: tuple[int, ...], dtype: DType) -> Te
             file.seek(offset)
             fill(array, file)
 
-    return Tensor(shape, dtype, read_into, f"{version_of(path)} {offset}")
+    def stream() -> Iterator[Array]:
+        room = np.empty(PIECE_SIZE, dtype)
+        with reading(path), open_again() as file:
+            file.seek(offset)
+            for start, stop in _spans(math.prod(shape)):
+                fill(piece := room[: stop - start], file)
+                yield piece
+
+    return Tensor(shape, dtype, read_into, f"{version_of(path)} {offset}", stream)
 
 
 def in_bytes(data: bytes, offset: int, shape: tuple[int, ...], dtype: DType) -> Tensor:
     def read_into(array: Array) -> None:
         array[...] = np.frombuffer(data, dtype, array.size, offset).reshape(shape)
 
-    return Tensor(shape, dtype, read_into)
+    def stream() -> Iterator[Array]:
+        return _cut(np.frombuffer(data, dtype, math.prod(shape), offset))
+
+    return Tensor(shape, dtype, read_into, stream=stream)
+
+
+def _spans(size: int) -> Iterator[tuple[int, int]]:
+    return pairwise([0, *range(FIRST_PIECE_SIZE, size, PIECE_SIZE), size])
+
+
+def _cut(flat: Array) -> Iterator[Array]:
+    return (flat[start:stop] for start, stop in _spans(len(flat)))
 
 
 def fill(array: Array, file: Any) -> None:
-    memory = array.reshape(-1).view(np.uint8)
-    for start in range(0, len(memory), CHUNK_BYTES):
-        chunk = memory[start : start + CHUNK_BYTES]
+    flat = array.reshape(-1).view(np.uint8)
+    for start in range(0, len(flat), CHUNK_BYTES):
+        chunk = flat[start : start + CHUNK_BYTES]
         if file.readinto(chunk.data) != len(chunk):
             raise LoadError("it is truncated")

@@ -61,7 +61,7 @@ def to_pickle(binding: Binding, address: str | None, request: Request, known: An
             return known if is_known else Reference(address, places, _contents(binding.file))
     except Error:  # such as a file that has been deleted
         pass
-    tensors = [weight.values().read() for weight in binding.weights.values()]
+    tensors = [weight.declared().read() for weight in binding.weights.values()]
     return Contents(binding.file.source.portable(), tensors)
 
 
@@ -75,7 +75,7 @@ def address_of(model: Any) -> str | None:
 def write_copy(binding: Binding, path: Any) -> None:
     from onnx import save_model
 
-    tensors = [weight.values() for weight in binding.weights.values()]
+    tensors = [weight.declared() for weight in binding.weights.values()]
     whole = variants.whole(cast(OnnxSource, binding.file.source).skeleton, tensors)
     is_large = sum(each.nbytes for each in tensors) > MOST_INSIDE_BYTES
     save_model(whole, path, "protobuf", save_as_external_data=is_large)

@@ -294,7 +294,7 @@ class InferenceSession:
             if (key := (tuple(changed), tuple(donated))) not in self._variants:
                 binding, (platform, device, options, _) = self._binding, self._placement
                 if changed or donated:
-                    tensors = [weight.values() for weight in binding.weights.values()]
+                    tensors = [weight.declared() for weight in binding.weights.values()]
                     file = onnx.interpret(
                         variants.with_inputs(self._source.skeleton, changed), tensors
                     )

@@ -11,6 +11,7 @@ from pjrtctx._compiler.ir.arrays import nbytes
 from pjrtctx._compiler.ir.function import Function, edit
 from pjrtctx._compiler.ir.mlir import Module, Operation, Value
 from pjrtctx._compiler.legalize import entry
+from pjrtctx._kernels.parameters import BLOCK_MATMULS
 from pjrtctx._types.dtypes import BY_MLIR, Array
 
 GROWTH, SLACK_BYTES = 1.25, 4096  # what padding may add, and still count as no growth
@@ -177,8 +178,13 @@ def drop_unused(main: Operation) -> None:
     """Erases operations whose results are unused, which would otherwise keep their weights."""
     for op in reversed(operations_in_order(main)):
         results = list(op.results)
-        if results and not any(map(mlir.is_used, results)) and _is_movable(op):
+        if results and not any(map(mlir.is_used, results)) and _is_pure(op):
             op.erase()
+
+
+def _is_pure(op: Operation) -> bool:
+    is_product = op.name == "stablehlo.custom_call" and mlir.target(op) in BLOCK_MATMULS
+    return is_product or _is_movable(op)
 
 
 def _widens_narrow_type(op: Operation) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pjrtctx._compiler.ir import matmuls
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation
-from pjrtctx._compiler.kernels import attention, convolution, depthwise, matmul, rows
+from pjrtctx._compiler.kernels import attention, blocks, convolution, depthwise, matmul, rows
 
 
 class Kernel(NamedTuple):
@@ -25,6 +25,7 @@ KERNELS = (
     Kernel("normalization", ("stablehlo.multiply", "stablehlo.divide"), rows.rewrite_normalization),
     Kernel("depthwise", ("stablehlo.convolution",), depthwise.rewrite),
     Kernel("convolution", ("stablehlo.convolution",), convolution.rewrite),
+    Kernel("blocks", ("stablehlo.custom_call",), blocks.rewrite),
     Kernel("matmul", matmuls.NAMES, matmul.rewrite),
     Kernel("pool", ("stablehlo.reduce_window",), depthwise.rewrite_pool),
     Kernel("reduction", ("stablehlo.reduce",), rows.rewrite_reduction),

@@ -217,13 +217,17 @@ static PyObject *Buffer_delete(Buffer *self, PyObject *unused) {
   Py_RETURN_NONE;
 }
 
+int buffer_pin(Buffer *buffer, void **address) {
+  if (begin_use(buffer) < 0) return -1;
+  bool failed = await_contents(buffer) < 0 || buffer_address(buffer, address) < 0;
+  if (!failed) buffer->pins++;
+  end_use(buffer);
+  return -failed;
+}
+
 static PyObject *Buffer_pin(Buffer *self, PyObject *unused) {
-  if (begin_use(self) < 0) return NULL;
   void *address;
-  bool failed = await_contents(self) < 0 || buffer_address(self, &address) < 0;
-  if (!failed) self->pins++;
-  end_use(self);
-  return failed ? NULL : PyLong_FromVoidPtr(address);
+  return buffer_pin(self, &address) < 0 ? NULL : PyLong_FromVoidPtr(address);
 }
 
 static PyObject *Buffer_unpin(Buffer *self, PyObject *unused) {

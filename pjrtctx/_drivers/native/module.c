@@ -65,6 +65,7 @@ static PyMethodDef functions[] = {
     {"forwarding_handler", forwarding_handler, METH_O, NULL},
     {"read_memory", read_memory, METH_VARARGS, NULL},
     {"write_memory", write_memory, METH_VARARGS, NULL},
+    {"copy_corners", copy_corners, METH_VARARGS, NULL},
     {"flatten", (PyCFunction)(void (*)(void))flatten, METH_FASTCALL, NULL},
     {"unflatten", (PyCFunction)(void (*)(void))unflatten, METH_FASTCALL, NULL},
     {"idle_callback", idle_callback, METH_NOARGS, NULL},

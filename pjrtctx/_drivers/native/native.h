@@ -122,7 +122,11 @@ void copy_bytes(void *destination, const void *source, size_t size);
 bool buffer_is_plain_memory(Buffer *buffer);
 int buffer_address(Buffer *buffer, void **address);
 void buffer_delete(Buffer *buffer);
+int buffer_pin(Buffer *buffer, void **address);
 void buffer_unpin(Buffer *buffer);
+
+/* corners.c */
+PyObject *copy_corners(PyObject *module, PyObject *args);
 
 /* dlpack.c */
 PyObject *dlpack_export(PyObject *module, PyObject *args);

@@ -52,7 +52,7 @@ class PjrtClient(_native.Client, Client):
         self._own_streams: dict[int, int] = {}
         self._reader: Reader | None = None
         named = api.call("Client_PlatformName", PlatformUnavailable, client=handle)
-        self._is_cpu = text(named.platform_name, named.platform_name_size) == "cpu"
+        self._is_cpu = self.adopts = text(named.platform_name, named.platform_name_size) == "cpu"
         functions = {
             SLOTS[name]: (function, api.struct_size(f"{name}_Args"))
             for name, function in api.addresses.items()
@@ -148,9 +148,9 @@ class PjrtClient(_native.Client, Client):
         buffer: Buffer = self._upload(array, array.shape, device, self._address_of(device), borrows)
         return buffer
 
-    def adopt(self, array: Array, device: Device) -> Buffer | None:
-        if not self._is_cpu or array.ctypes.data % ALIGNMENT or BY_DTYPE[array.dtype].bits < 8:
-            return None
+    def adopt(self, array: Array, device: Device) -> Buffer:
+        if not self.adopts or array.ctypes.data % ALIGNMENT:
+            return super().adopt(array, device)
         buffer = self.upload(array, device, borrows=True).wait()
         weakref.finalize(buffer, self._take_back, array).atexit = False
         return buffer

@@ -13,6 +13,7 @@ from pjrtctx._types.dtypes import Array
 from pjrtctx._weights.store import Weight
 
 LARGE_SIZE = 2**14  # elements; a smaller constant is simply kept as an array
+_MOVES = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 class Constants:
@@ -67,14 +68,18 @@ class Constants:
         if is_large and node.kind == "Cast" and node.attributes["to"] == 1 and is_narrow(first):
             self._values[node.outputs[0]] = first.astype(np.float32)
             return
-        is_large = is_large and first.values().dtype == first.dtype
+        # Only what rearranges elements can work on floats that are stored narrower than they are.
+        stays_narrow = is_large and node.kind in _MOVES
+        is_large = is_large and (stays_narrow or first.values().dtype == first.dtype)
+        x = first.values() if stays_narrow else _values(first)
         reads_weight = any(isinstance(x, Stored) and x.size >= LARGE_SIZE for x in others)
-        for at, (name, y) in enumerate(zip(node.outputs, results(_values(first)), strict=False)):
+        for at, (name, y) in enumerate(zip(node.outputs, results(x), strict=False)):
             is_kept = is_large and isinstance(y, np.ndarray) and y.size >= LARGE_SIZE
             # A weight is restored through its views, which must then not need a weight themselves.
             if is_kept and not (reads_weight and np.may_share_memory(y, first.values())):
                 self._values[name] = first.changed(lambda x, at=at: results(x)[at], y)
             else:
+                y = y.astype(first.dtype, copy=False) if stays_narrow else y
                 self._values[name] = Stored.of(y) if isinstance(y, np.ndarray) else y
         self._values.pop("", None)
 

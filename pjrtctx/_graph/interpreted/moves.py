@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pjrtctx._graph.interpreted.epilogues import inverse, memory_order
+from pjrtctx._graph.interpreted.stored import Stored
 from pjrtctx._types.dtypes import Array
 
 _UPDATES = {"add": np.add, "multiply": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -18,6 +19,8 @@ def index(x: Any, where: Any) -> Any:
 
 
 def take(x: Any, indices: Any, axis: int, mode: str = "clip") -> Any:
+    if isinstance(x, Stored):  # which stays as narrow as it is stored
+        return take(x.kept(), indices, axis).astype(x.dtype, copy=False)
     x, indices = np.asarray(x), np.asarray(indices)
     if x.flags.c_contiguous:
         return np.asarray(x.take(indices, axis, mode="clip"), x.dtype)

@@ -4,14 +4,14 @@ The bytes are those that a compiled program asks for, so the store keeps one cop
 """
 
 from collections.abc import Hashable
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pjrtctx._graph.interpreted.stored import Change, Stored
-from pjrtctx._kernels import layouts
+from pjrtctx._kernels import layouts, parameters
 from pjrtctx._kernels.native import PANEL_WIDTH
 from pjrtctx._types.dtypes import Array
 
@@ -26,6 +26,8 @@ class Form(NamedTuple):
     b_item_bytes: int = 0
     group_size: int = 0
     zero_stride: int = 0
+    scale_type: str = "FLOAT32"
+    rounds: bool = False
 
 
 Right = tuple[Form, tuple[Array, ...]]  # and its operands
@@ -62,7 +64,7 @@ def _from_panels(packed: Array, n: int) -> Array:
 
 
 def _once(b: Any, key: Hashable, pack: Change, unpack: Change | None = None) -> Array:
-    return b.packed(key, pack, unpack) if isinstance(b, Stored) else pack(np.asarray(b))
+    return b.packed(key, pack, unpack) if isinstance(b, Stored) else dense(pack(np.asarray(b)))
 
 
 def _type(b: Array) -> str:
@@ -75,7 +77,9 @@ def floats(b: Any, items: int, m: int) -> Right:
     k = b.size // (items * n)
     if isinstance(b, Stored) and b.is_worth_packing and layouts.pads_little(items * k, n):
         packed = b.packed(
-            ("panels", items), lambda x: panels(x.reshape(items, k, n)), partial(_from_panels, n=n)
+            ("panels", items),
+            lambda x: layouts.panels(_MOVES, x.reshape(items, k, n)),
+            partial(_from_panels, n=n),
         )
         return Form("PANELS", _type(packed), packed.nbytes // items), (packed,)
     is_stored = isinstance(b, Stored)
@@ -118,44 +122,28 @@ def integers(b: Any, zero: Array | None, run: int, count: int) -> Right:
     return Form("PANELS", kind, words.nbytes, words.shape[2], stride), (words, *constants)
 
 
-def blocks(b: Stored, scales: Stored, zeros: Stored | None, bits: int) -> Right:
+def blocks(b: Any, scales: Any, zeros: Any, k: int, rounds: bool) -> Right:
     """`b` has the axes [n, bytes], and `scales` has [n, blocks], as has `zeros`."""
-    n, count = scales.shape
+    n, length = b.shape
 
-    def by_column(x: Array) -> Array:
-        return panels(x.T[None].astype(np.float32, copy=False))
+    def unpack(packed: Array) -> Array:
+        return packed.swapaxes(1, 2).reshape(-1, *packed.shape[1:2], *packed.shape[3:])[:n]
 
-    def from_columns(packed: Array) -> Any:
-        return _from_panels(packed, n)[0].T
-
-    if bits == 4:
-        packed = b.packed(bits, _to_nibbles, lambda x: _from_nibbles(x)[:n])
+    words = _once(b, "words", lambda x: _columns(x.reshape(n, -1, 4)), unpack)
+    factors = _once(scales, "columns", _columns, unpack)
+    if zeros is None:
+        offsets = _MIDDLES[k // length]
     else:
-        packed = b.packed(bits, lambda x: panels(x.T[None]), from_columns)
-    if zeros is not None:
-        offsets = zeros.packed(bits, by_column)
-    else:
-        offsets = np.full(PANEL_WIDTH, 2 ** (bits - 1), np.float32)
-    size, stride = b.shape[1] * 8 // bits // count, 0 if zeros is None else PANEL_WIDTH
-    form = Form("PANELS", f"UINT{bits}", packed.nbytes, size, stride)
-    return form, (packed, scales.packed(bits, by_column, from_columns), offsets)
+        offsets = _once(zeros, "zeros", lambda x: _columns(x.astype(np.float32)))
+    form = _form_of_blocks(k, length, scales.shape[1], zeros is not None, rounds, _type(factors))
+    return form, (words, factors, offsets)
 
 
-def _swapped(a: Array, b: Array) -> tuple[Array, Array]:
-    """Returns the low halves of two bytes as one byte, and the high halves as another."""
-    return (a & 15) | (b << 4), (a >> 4) | (b & 240)
+@cache
+def _form_of_blocks(k: int, length: int, count: int, has_zeros: bool, rounds: bool, kind: str) -> Form:
+    fields: Any = parameters.blocks(k, length, count, has_zeros, rounds)
+    return Form(**fields, scale_type=kind)
 
 
-def _to_nibbles(columns: Array) -> Array:
-    """A byte of the file has two rows of a column, and one of a panel has two columns of a row."""
-    half, length = PANEL_WIDTH // 2, columns.shape[1]
-    split = pad_to_multiple(columns, 0, PANEL_WIDTH).reshape(-1, 2, half, length)
-    out = np.empty((len(split), length, 2, half), columns.dtype)
-    for at, rows in enumerate(_swapped(split[:, 0], split[:, 1])):
-        out[:, :, at] = rows.mT
-    return out
-
-
-def _from_nibbles(packed: Array) -> Array:
-    halves = [each.mT for each in _swapped(packed[:, :, 0], packed[:, :, 1])]
-    return np.stack(halves, 1).reshape(-1, packed.shape[1])
+_columns = partial(layouts.columns, _MOVES)
+_MIDDLES = {1: np.full(PANEL_WIDTH, 128, np.float32), 2: np.full(PANEL_WIDTH, 8, np.float32)}

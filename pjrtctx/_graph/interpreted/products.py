@@ -13,7 +13,6 @@ from pjrtctx._graph.interpreted import packing
 from pjrtctx._graph.interpreted.deferred import INT32, from_kernel
 from pjrtctx._graph.interpreted.epilogues import MAX_REMEMBERED, encoded, launcher
 from pjrtctx._graph.interpreted.packing import Form, dense
-from pjrtctx._graph.interpreted.stored import Stored
 from pjrtctx._kernels import parameters
 from pjrtctx._kernels.native import HAS_QUADS, INSTRUCTION_SET, struct
 from pjrtctx._types.dtypes import Array
@@ -100,12 +99,10 @@ def _of_bytes(a: Centred, b: Centred) -> Any:
     return _times(in_words(quads), -(-k // 4), n, (form, (*operands, np.asarray(zero))), INT32)
 
 
-def block_matmul(a: Any, b: Any, scales: Any, zeros: Any, bits: int) -> Any:
-    """Multiplies by weights that are quantised in blocks. Returns None if the kernel cannot."""
-    are_stored = all(x is None or isinstance(x, Stored) for x in (b, scales, zeros))
-    if not (INSTRUCTION_SET and are_stored and bits in (4, 8) and a.dtype == FLOAT32 and a.size):
-        return None
-    return _times(dense(np.asarray(a)), a.shape[-1], len(b), packing.blocks(b, scales, zeros, bits))
+def block_matmul(a: Any, b: Any, scales: Any, zeros: Any, rounds: bool) -> Any:
+    """Multiplies by weights that are quantised in blocks."""
+    right = packing.blocks(b, scales, zeros, a.shape[-1], rounds)
+    return _times(dense(np.asarray(a)), a.shape[-1], len(b), right)
 
 
 def einsum(equation: str, *operands: Any) -> Any:

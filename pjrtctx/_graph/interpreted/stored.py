@@ -56,7 +56,8 @@ class Stored(NDArrayOperatorsMixin):
 
     @classmethod
     def of(cls, source: Weight | Array, may_pack: bool = True) -> "Stored":
-        return cls(_Origin(source, may_pack), (), source.shape, source.dtype, is_view=True)
+        dtype = source.declared().dtype if isinstance(source, Weight) else source.dtype
+        return cls(_Origin(source, may_pack), (), source.shape, dtype, is_view=True)
 
     def values(self) -> Array:
         """Returns its elements as they are stored, and keeps nothing for long."""
@@ -83,7 +84,7 @@ class Stored(NDArrayOperatorsMixin):
         """Returns what `pack` once made of its elements. With `unpack`, those need not stay."""
         if (held := self._forms.get(key)) is None:
             origin, changes, shape = self._origin, self._changes, self.shape
-            held = self._forms[key] = origin.hold(pack(self.values()))
+            held = self._forms[key] = self._hold(pack)
             if unpack and self._is_view and origin.weight and not origin.held:
 
                 def restore(array: Array) -> None:
@@ -91,6 +92,16 @@ class Stored(NDArrayOperatorsMixin):
 
                 origin.weight.live_in(Tensor(origin.weight.shape, origin.weight.dtype, restore))
         return held.array
+
+    def _hold(self, pack: Change) -> Held:
+        origin, form = self._origin, pack(values := self.values())
+        is_reordered = form.nbytes == values.nbytes and np.may_share_memory(form, values)
+        if not (origin.weight and self._is_view and is_reordered) or form.flags.c_contiguous:
+            return origin.hold(form if pack is np.asarray else np.asarray(form, order="C"))
+        held, origin.fresh = origin.weight.rearranged(form, lambda: form), {}
+        own = Held(held.array.reshape(-1).view(form.dtype).reshape(form.shape))
+        own.whole = held
+        return own
 
     def changed(self, change: Change, result: Array) -> "Stored":
         """Returns the Stored for `result`, which `change` has just made of `values()`."""

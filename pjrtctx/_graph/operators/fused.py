@@ -188,7 +188,7 @@ def skip_rms_norm(
 def embed_layer_norm(
     ids: Value,
     segments: Value,
-    word_table: Value,
+    word_table: Packable,
     position_table: Value,
     segment_table: Value,
     scale: Value,

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from pjrtctx._graph.interface import jnp, ranges
+from pjrtctx._graph.interpreted.stored import Stored
 from pjrtctx._graph.operators.table import (
     MICROSOFT,
     Context,
@@ -12,7 +13,7 @@ from pjrtctx._graph.operators.table import (
     operator,
     require_shape,
 )
-from pjrtctx._graph.values import Known, Value, is_known
+from pjrtctx._graph.values import Known, Packable, Value, is_known
 from pjrtctx._graph.varying import sizes
 
 
@@ -40,9 +41,9 @@ def look_up(table: Value, rows: Value, context: Context) -> Value:
 
 
 @movement("Gather")
-def gather(x: Value, indices: Value, *, axis: int = 0, context: Context) -> Value:
+def gather(x: Packable, indices: Value, *, axis: int = 0, context: Context) -> Value:
     axis = range(x.ndim)[axis]
-    if is_known(x) and is_known(indices):
+    if isinstance(x, np.ndarray | np.generic | Stored) and is_known(indices):
         return jnp.take(x, checked(indices, x.shape[axis], context), axis)
     is_run = is_known(indices) and indices.size and (np.diff(indices.ravel()) == 1).all()
     if is_run and not indices.min() < 0 <= indices.max() and not sizes.is_counted(x.shape[axis]):

@@ -3,12 +3,13 @@
 import ml_dtypes
 import numpy as np
 
-from pjrtctx._graph.interface import jnp, lax
+from pjrtctx._graph.interface import jnp, lax, ranges
 from pjrtctx._graph.operators.indexing import take
 from pjrtctx._graph.operators.quantization import dequantize
 from pjrtctx._graph.operators.table import MICROSOFT, Context, operator, refuse
 from pjrtctx._graph.values import Packable, Value
 from pjrtctx._graph.varying import sizes
+from pjrtctx._kernels.parameters import BLOCK_STEP
 
 LARGE_MATRIX = 2**22  # elements
 
@@ -62,8 +63,12 @@ def matmul_n_bits(
         scales.reshape(N, blocks),
         None if zeros is None else context.once(by_block, zeros),
     )
-    y = lax.block_matmul(whole, b.reshape(N, -1), scales, zeros, bits) if groups is None else None
-    if y is None:
+    is_plain = groups is None and bits in (4, 8) and not block_size % BLOCK_STEP
+    if is_plain and context.has_kernels and a.dtype == np.float32 and ranges.padded(a).size and N:
+        # Level 4 allows 8-bit rows. ONNX Runtime rounds them unless its zero points are floats.
+        rounds = accuracy_level == 4 and (zeros is None or zeros.dtype == np.uint8)
+        y = lax.block_matmul(whole, b.reshape(N, -1), scales, zeros, rounds)
+    else:
         w, whole = context.once(matrix, b, scales, zeros, groups), jnp.asarray(whole, np.float32)
         is_one_row = all(sizes.is_same(size, 1) for size in a.shape[:-1])
         if is_one_row and N * K >= LARGE_MATRIX and not context.on_cpu:
@@ -108,9 +113,9 @@ def matmul_bnb4(
 
 @operator("GatherBlockQuantized", MICROSOFT)
 def gather_quantized(
-    data: Value,
+    data: Packable,
     indices: Value,
-    scales: Value,
+    scales: Packable,
     zeros: Value = None,
     *,
     gather_axis: int = 0,

@@ -21,6 +21,7 @@ from pjrtctx._graph.graph import Graph, Node
 from pjrtctx._graph.interface import lax
 from pjrtctx._graph.operators import axes
 from pjrtctx._graph.values import Known, Packable, Value
+from pjrtctx._kernels.native import INSTRUCTION_SET
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -44,6 +45,7 @@ class Context:
     node: Node
     opset: int
     on_cpu = has_float64 = True
+    has_kernels = INSTRUCTION_SET is not None
 
     def known(self, value: Value) -> Any:
         """Returns a value whose elements the operator must see."""

@@ -48,6 +48,7 @@ class TracedContext(Context):
 
     def __post_init__(self) -> None:
         self.on_cpu, self.has_float64 = self.trace.platform == "cpu", self.trace.platform != "tpu"
+        self.has_kernels = self.trace.ledger.tells_kernels
 
     def known(self, value: Value) -> Any:
         if not is_known(value) and not isinstance(value, Symbolic):

@@ -25,6 +25,7 @@ from pjrtctx._graph.traced.arrays import (
 )
 from pjrtctx._graph.varying import sizes
 from pjrtctx._graph.varying.sizes import Dim, Size
+from pjrtctx._kernels.parameters import BLOCK_MATMULS
 
 _ELEMENTWISE = """
     bitcast_convert_type complex div erf erf_inv integer_pow logistic rsqrt shift_left
@@ -46,11 +47,18 @@ def convert(x: Value, dtype: Any) -> Value:
     return x.astype(dtype)
 
 
-def block_matmul(*operands: Any) -> None:
+def standardized(*operands: Any) -> None:
     """The compiler's passes find such work themselves, where the operator spells it out."""
 
 
-standardized = block_matmul
+def block_matmul(a: Value, b: Value, scales: Value, zeros: Value, rounds: bool) -> Value:
+    """Leaves a call that `_compiler/kernels/blocks.py` hands to the kernel."""
+    rows = announced(a, 0, []) if isinstance(a, Ranged) else a
+    given = [scales] if zeros is None else [scales, zeros]
+    result = jax.ShapeDtypeStruct((*rows.shape[:-1], len(b)), np.float32)
+    call = jax.ffi.ffi_call(BLOCK_MATMULS[rounds], result)
+    y = call(rows, b, *(jnp.asarray(each, np.float32) for each in given))
+    return ranged(y, [*a.shape[:-1], len(b)])
 
 
 def windows(

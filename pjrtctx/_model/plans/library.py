@@ -18,7 +18,7 @@ from pjrtctx._model.loader import Programs
 from pjrtctx._model.plans import bounds
 from pjrtctx._model.plans.bounds import Axis, Room
 from pjrtctx._model.plans.catalogue import Catalogue, Entry
-from pjrtctx._model.plans.program import Program
+from pjrtctx._model.plans.program import Program, Rooms
 from pjrtctx._model.plans.run import Run
 from pjrtctx._model.plans.setting import Policy, Setting
 from pjrtctx._model.plans.warning import warn
@@ -80,6 +80,7 @@ class Library:
         self.programs = Programs[Request, Program]()
         self._refused: set[Any] = set()  # the ranges that are too large
         self._waits: dict[Any, forking.Lock] = {}
+        self._pool: list[Rooms] = []
         self._edition = self._stalls = 0
 
     @cached_property
@@ -98,9 +99,9 @@ class Library:
         return is_quickest and any(x.is_stated and x.terms(call.sizes) is not None for x in known)
 
     def call(self, inputs: Sequence[Any]) -> Request:
-        operands, sizes = [], list[int]()
+        operands, sizes, keys = [], list[int](), self.step.keys
         for at, x in enumerate(inputs):
-            if at not in self.step.keys:
+            if at not in keys:
                 operands.append(_array(x.dtype, len(x.shape)))
                 sizes += x.shape
             elif _holds_sizes(x):
@@ -123,7 +124,8 @@ class Library:
             terms = fit.terms
         else:  # another thread has just found a better one
             terms = program.contract.evaluate(visit.call.sizes) or ()
-        return program([inputs[at] for at in self._arrays], terms, self._donated, run, is_last)
+        arrays = [inputs[at] for at in self._arrays]
+        return program(arrays, terms, self._donated, self._pool, run, is_last)
 
     def shortcuts(
         self, program: Program, inputs: Sequence[Any]
@@ -190,7 +192,7 @@ class Library:
         if not request.covers(call.sizes):
             return False
         alike = (each for each in self._known(call) if each.request.groups == request.groups)
-        return all(self._is_near(request, call, each) for each in islice(alike, 1))
+        return all(self._suits(request, call, each) for each in islice(alike, 1))
 
     def cost_of(self, request: Request) -> float:
         """Returns the seconds that a program took to compile, or 0 if it never has been."""
@@ -212,20 +214,20 @@ class Library:
 
     def _fit(self, call: Request) -> Fit | None:
         ready = [each for each in self.programs.all() if each.request.operands == call.operands]
-        for each in sorted(ready, key=attrgetter("work", "request.is_ranged")):
-            if (terms := self._terms(each.entry, call)) is not None:
-                return Fit(each.request, each.entry, terms, each.entry.work(call.sizes))
+        for each in sorted(ready, key=attrgetter("work", "has_ranges")):
+            if (terms := each.entry.terms(call.sizes)) is not None:
+                work = max(float(terms[each.contract.work]), 1)
+                if not each.has_ranges or self._is_near(each.work, work):
+                    return Fit(each.request, each.entry, terms, work)
         return None
 
-    def _terms(self, entry: Entry, call: Request) -> list[Any] | None:
-        terms = entry.terms(call.sizes)
-        return terms if terms is not None and self._is_near(entry.request, call, entry) else None
+    def _suits(self, request: Request, call: Request, measure: Entry) -> bool:
+        works = map(measure.work, (request.bounds, call.sizes))
+        return not request.is_ranged or self._is_near(*works)
 
-    def _is_near(self, request: Request, call: Request, measure: Entry) -> bool:
-        if self._setting.policy is not Policy.QUICKEST or not request.is_ranged:
-            return True
-        padded, real = measure.work(request.bounds), measure.work(call.sizes)
-        return any(padded <= min(times * real, most) for times, most in NEAR)
+    def _is_near(self, padded: float, real: float) -> bool:
+        is_quickest = self._setting.policy is Policy.QUICKEST
+        return not is_quickest or any(padded <= min(times * real, most) for times, most in NEAR)
 
     def _known(self, call: Request) -> list[Entry]:
         return [each for each in self.catalogue.entries if each.request.operands == call.operands]
@@ -234,7 +236,8 @@ class Library:
         known = (
             x for x in self._known(call) if not (self._setting.is_exact and x.request.is_ranged)
         )
-        fitting = [each for each in known if self._terms(each, call) is not None]
+        covering = (each for each in known if each.terms(call.sizes) is not None)
+        fitting = [each for each in covering if self._suits(each.request, call, each)]
         return min(
             fitting, key=lambda x: (x.work(x.request.bounds), x.request.is_ranged), default=None
         )

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -27,8 +26,8 @@ class Run:
     def __init__(self, wants_arrays: bool, threads: int) -> None:
         self.wants_arrays, self.threads = wants_arrays, threads
         self.reports: list[tuple[Contract, Buffer, Sequence[Any]]] = []
-        # The last result for each pool, by the pool's id.
-        self.spares: dict[int, tuple[list[Buffer], Buffer]] = {}
+        self.spares: dict[int, tuple[list[Any], Any]] = {}  # what goes back to each pool, by its id
+        self.own: dict[int, Array] = {}  # new arrays that nothing else refers to, by their id
         self.has_packed = False  # in a step's first call, which leaves much memory unused
         self.latest: Sequence[Any] = ()
 
@@ -38,8 +37,8 @@ class Run:
     def __exit__(self, error: Any, *_: Any) -> None:
         if self.has_packed:
             release_free_memory()
-        for pool, buffer in self.spares.values() if self.wants_arrays and not error else ():
-            pool[:] = [buffer]
+        for pool, spare in self.spares.values() if self.wants_arrays and not error else ():
+            pool[:] = [spare]
 
     def check(self) -> None:
         """Raises for the first check that has failed so far."""
@@ -63,18 +62,16 @@ class Run:
 
     def arrays(self, values: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
         """Returns results that the caller will own, and that share no memory with its inputs."""
+        if len(own := self.own) == len(values) and own.keys() == set(map(id, values)):
+            return tuple(values)
         taken = {id(_owner(each)) for each in inputs}
         taken.update(id(_owner(x)) for each in inputs if isinstance(each, list) for x in each)
-        is_padded = [isinstance(each, PaddedBuffer) for each in values]
-        pairs = zip(values, is_padded, strict=True)
-        arrays = tuple(
-            np.empty(x.shape, x.dtype) if is_cut else self._array(x, taken) for x, is_cut in pairs
+        cut = [each for each in values if isinstance(each, PaddedBuffer)]
+        wholes, shapes = [each.whole for each in cut], [each.shape for each in cut]
+        arrays = iter(padded.downloaded(wholes, shapes, self.threads) if cut else ())
+        return tuple(
+            next(arrays) if isinstance(x, PaddedBuffer) else self._array(x, taken) for x in values
         )
-        if any(is_padded):
-            padded.copy_all(
-                list(compress(zip(arrays, values, strict=True), is_padded)), self.threads
-            )
-        return arrays
 
     def _array(self, value: Any, taken: set[int]) -> Any:
         if isinstance(value, list):

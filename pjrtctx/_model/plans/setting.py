@@ -113,11 +113,9 @@ class _Onnx(Setting):
         )
 
     def _operand(self, number: int, is_known: bool) -> Operand:
-        weight = self.weight(number)
+        weight = self.weight(number).declared()
         if is_known:
-            return Operand(
-                "literal", weight.dtype, weight.shape, weight.values().read().tobytes().hex()
-            )
+            return Operand("literal", weight.dtype, weight.shape, weight.read().tobytes().hex())
         return Operand("array", weight.dtype, weight.shape)
 
 

@@ -1,0 +1,49 @@
+"""Hands the products of ONNX's MatMulNBits to the kernel in matmul.h.
+
+The trace leaves a custom call for each, because the file's own words are what the kernel reads.
+"""
+
+from pjrtctx._compiler.ir import arrays, mlir
+from pjrtctx._compiler.ir.constants import ConstantAnalysis
+from pjrtctx._compiler.ir.mlir import Operation, Value, ir
+from pjrtctx._compiler.kernels import call, live
+from pjrtctx._compiler.kernels.live import Span
+from pjrtctx._compiler.optimize.hoist import required
+from pjrtctx._kernels import layouts, parameters
+from pjrtctx._kernels.native import PANEL_WIDTH
+from pjrtctx._kernels.parameters import BLOCK_MATMULS
+from pjrtctx._types.errors import CompileError
+
+_SCALES = {"f32": "FLOAT32", "bf16": "BFLOAT16", "f16": "FLOAT16"}
+
+
+def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
+    if (name := mlir.target(op)) not in BLOCK_MATMULS:
+        return
+    a, b, scales, *zeros = op.operands
+    *rows, k = a.type.shape
+    n, length = b.type.shape
+    shapes = [each.type.shape for each in (op.result, scales, *zeros)]
+    is_typed = all(arrays.has_type(x, "f32") for x in (a, op.result, scales, *zeros))
+    if not is_typed or shapes != [[*rows, n], *[[n, count := shapes[1][-1]]] * (1 + len(zeros))]:
+        raise CompileError(f"the custom call name {name} is reserved")
+    with ir.InsertionPoint(op):
+        a, sizes = live.unmasked(a, range(len(rows)))
+        spans, scales = live.spans(a, range(len(rows)), sizes), _narrowest(scales)
+        words = layouts.columns(arrays, arrays.reshape(b, [n, length // 4, 4]))
+        offsets = [layouts.columns(arrays, each) for each in zeros]
+        middle = arrays.filled(2 ** (8 * length // k - 1), a, [PANEL_WIDTH])
+        packed = [words, layouts.columns(arrays, scales), *offsets]
+    _, height, width = (span.room for span in [*spans, *[Span(1)] * 3][:3])
+    fields = parameters.product(1, int(arrays.nbytes(a)) // (4 * k), n, k, height, width)
+    fields |= parameters.blocks(k, length, count, bool(zeros), rounds=BLOCK_MATMULS.index(name))
+    fields["scale_type"] = _SCALES[str(scales.type.element_type)]
+    operands = [a, *map(required, packed), middle][:4]
+    call.replace(op.result, "matmul", fields, operands, spans=spans)
+    call.detach(op)
+
+
+def _narrowest(scales: Value) -> Value:
+    op = mlir.producer(arrays.unreshaped(scales), "stablehlo.convert")
+    is_widened = op and arrays.has_type(op.operands[0], *_SCALES)
+    return arrays.reshape(op.operands[0], scales.type.shape) if op and is_widened else scales
