@@ -8,6 +8,7 @@ import numpy as np
 
 from pjrtctx._context.report import TargetReport
 from pjrtctx._model.platform import Platform
+from pjrtctx._process import helper
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._targets.target import Target
@@ -35,7 +36,7 @@ def attempt(
             if objections:
                 return replace(report, status="ineligible", reason=objections), None
             return replace(report, status="no_hardware", reason="the plugin has no devices"), None
-        if known_answer:
+        if known_answer and helper.can_compile():
             run_known_answer(backend, CompileOptions())
     except Error as error:
         return replace(report, status="failed", reason=str(error)), None

@@ -73,11 +73,12 @@ class _Repository:
             advice = self._advice(self._files()) if is_model else "Weights load from safetensors"
             raise LoadError(f"pjrtctx cannot run such a file, so it was not downloaded. {advice}")
         with suppress(EntryNotFoundError):  # then it may be a folder
-            if name:
-                return self._file(path)
+            if name and (file := self._file(path)).is_file():
+                return file
         inside = [each for each in self._files() if each.is_relative_to(path)]
         wanted = _program(path, inside) if is_model else _weights(path, inside)
-        if not wanted and self._is_offline:
+        has_choice = is_model and any(each.suffix == ".onnx" for each in inside)
+        if not wanted and not has_choice and self._is_offline:
             raise LocalEntryNotFoundError("it is not cached")
         if not inside:
             raise FileNotFoundError("the repository has no such file or folder")

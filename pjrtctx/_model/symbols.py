@@ -36,7 +36,7 @@ def resolve(specs: tuple[TensorSpec, ...], dims: Mapping[str, int]) -> list[tupl
     if sorted(dims) != (needed := variables(specs)):
         raise ArgumentError(
             f"the model's symbolic sizes are {needed}, not {sorted(dims)}. Give each a value, "
-            "as a keyword or with --dim"
+            "as a keyword or with --dim, or give it buckets"
         )
     for name, value in dims.items():
         check_size(name, value)

@@ -60,7 +60,7 @@ class Cache:
             status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022
         ):
             reason = "others can write to it"
-        elif not os.access(folder, os.R_OK | os.X_OK):
+        elif not _is_readable(folder):
             reason = "this user cannot read it, until its owner runs `chmod -R a+rX` on it"
         else:
             return ""
@@ -122,6 +122,10 @@ class Cache:
         return {path.stem: size for _, size, path in files if path.suffix == ENTRY}
 
     def clear(self) -> None:
+        if self.is_read_only:
+            raise ArgumentError(
+                f"cannot clear the cache, since this user cannot write to {self.place}"
+            )
         for _, _, path in _files(self.folder) if self.folder else []:
             with suppress(OSError):
                 path.unlink()
@@ -139,6 +143,14 @@ def digest(*pieces: bytes) -> bytes:
     for piece in pieces:
         running.update(piece)
     return running.digest()
+
+
+def _is_readable(folder: Path) -> bool:
+    if not os.access(folder, os.R_OK | os.X_OK):
+        return False
+    return os.access(folder, os.W_OK) or all(
+        os.access(x, os.R_OK) for x in folder.glob(f"*{ENTRY}")
+    )
 
 
 def _file_name(key: str) -> str:

@@ -78,7 +78,8 @@ def unwrapped(buffer: Buffer) -> Buffer:
 def is_addressable(buffer: Buffer) -> bool:
     """Returns whether NumPy can use a Buffer's memory. Types of under a byte are packed there."""
     is_plain = buffer.dtype.isbuiltin == 1 or buffer.dtype.itemsize > 1
-    return buffer.device.target == "cpu" and is_plain and 0 not in buffer.shape
+    is_here = buffer.device.target == "cpu" and len(buffer.shards) == 1
+    return is_here and is_plain and 0 not in buffer.shape
 
 
 def copy_all(copies: list[Copy], threads: int = 1) -> None:

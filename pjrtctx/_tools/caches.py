@@ -34,5 +34,9 @@ def status(ctx: Context) -> dict[str, Any]:
 
 
 def clear_cache(ctx: Context) -> None:
-    """Removes every entry of the context's cache. Other files in the cache's folder stay."""
+    """Removes every entry of the context's cache. Other files in the cache's folder stay.
+
+    Raises:
+        ArgumentError: The cache is read-only.
+    """
     ctx._cache.clear()

@@ -13,6 +13,7 @@ from pjrtctx._context import child, probe, trial
 from pjrtctx._context.context import Context
 from pjrtctx._context.report import TargetReport
 from pjrtctx._model.platform import Platform
+from pjrtctx._process import helper
 from pjrtctx._runtime.backend import Backend
 from pjrtctx._runtime.cache import Cache
 from pjrtctx._targets.gpu import Gpu
@@ -26,6 +27,7 @@ PACKAGES = (
     "numpy",
     "ml-dtypes",
     "jax",
+    "onnx",
     "xla-",
     "libtpu",
     "libneuron",
@@ -149,6 +151,9 @@ def _checks(backend: Backend) -> Iterator[tuple[str, Callable[[], str | None]]]:
             raise ExecutionError(f"a callback negated {x} to {y}")
         return None
 
+    if not helper.can_compile():
+        yield "compiler", lambda: "not installed, so no program was tried"
+        return
     yield "known answer", known_answer(None)
     yield "callback", callback
     if isinstance(backend.target, Gpu):

@@ -23,11 +23,12 @@ PAUSE_SECONDS = 0.05  # in which the other runtime's threads stop spinning
 def require(model: Model) -> None:
     if model._runner.loader.binding.file.format != onnx.FORMAT:
         raise ArgumentError("only an ONNX file can be compared with ONNX Runtime")
-    if not find_spec("onnxruntime") or hasattr(sys.modules.get("onnxruntime"), "_is_pjrtctx"):
+    if hasattr(sys.modules.get("onnxruntime"), "_is_pjrtctx"):
         raise ArgumentError(
-            "the comparison needs the real ONNX Runtime: `pip install onnxruntime`, and do not "
-            "replace it with pjrtctx.onnx"
+            "the comparison needs the real ONNX Runtime, which pjrtctx has replaced"
         )
+    if not find_spec("onnxruntime"):
+        raise ArgumentError("the comparison needs ONNX Runtime. Run `pip install onnxruntime`")
 
 
 def compare(model: Model, feed: Mapping[str, Any], calls: int) -> dict[str, Any]:

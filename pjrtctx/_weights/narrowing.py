@@ -18,7 +18,11 @@ _TYPES = np.dtype("bfloat16"), np.dtype("float16")
 
 def narrowed(tensor: Tensor) -> Array | None:
     """It reads piece by piece, so nearly every other tensor is turned down at its start."""
-    if tensor.dtype != np.float32 or tensor.nbytes < LEAST_BYTES or isinstance(tensor.content, Buffer):
+    if (
+        tensor.dtype != np.float32
+        or tensor.nbytes < LEAST_BYTES
+        or isinstance(tensor.content, Buffer)
+    ):
         return None
     for dtype in _TYPES:
         result, done = None, 0

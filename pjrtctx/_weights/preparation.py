@@ -144,7 +144,7 @@ class Preparation:
         return results[0].wait()
 
     def _as_view(self, index: int) -> Array | None:
-        """Returns a form as a view of memory that is never touched, if it only reorders a weight."""
+        """Returns a form as a view of untouched memory, if it only reorders a weight."""
         first, *moves = self._chain(index) or [self._forms[index]]
         kinds = {each.operation for each in moves}
         is_reordered = "transpose" in kinds and kinds <= {"reshape", "transpose"}
@@ -163,14 +163,16 @@ class Preparation:
     def _placed(self, index: int, split: Placement | None) -> Buffer:
         """Uses the memory that the interpreter has for a form, which forked workers then share."""
         origin, tensor = self._forms[self._origins[index]], self._values[index]
-        if split is None and origin.operation == "weight" and self._can_adopt(index):
-            if (array := self._weight(origin).holding(tensor)) is not None:
-                return self._bound.backend.client.adopt(array, self._bound.device)
+        may_adopt = split is None and origin.operation == "weight" and self._can_adopt(index)
+        if may_adopt and (array := self._weight(origin).holding(tensor)) is not None:
+            return self._bound.backend.client.adopt(array, self._bound.device)
         return self._upload(tensor, split)
 
     def _can_adopt(self, index: int) -> bool:
         is_plain = BY_DTYPE[self._forms[index].dtype].bits >= 8
-        return self._bound.backend.client.adopts and is_plain and self._nbytes(index) >= ADOPTED_BYTES
+        return (
+            self._bound.backend.client.adopts and is_plain and self._nbytes(index) >= ADOPTED_BYTES
+        )
 
     def _upload(self, tensor: Tensor, split: Placement | None) -> Buffer:
         if split is None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 from pjrtctx import _formats
 from pjrtctx._files import paths
-from pjrtctx._formats import onnx
+from pjrtctx._formats import bundle, onnx
 from pjrtctx._formats.model_file import ModelFile, Request
 from pjrtctx._formats.onnx import variants
 from pjrtctx._formats.onnx.source import OnnxSource
@@ -38,6 +38,8 @@ def read(model: Any, request: Request) -> tuple[Path, ModelFile]:
         return Path("the pickled model"), onnx.interpret(model.skeleton, tensors)
     if isinstance(model, bytes):
         with paths.reading(path := Path("the given bytes")):
+            if model.startswith(bundle.MAGIC):
+                raise LoadError("they are a bundle, which opens only by its path")
             return path, onnx.from_bytes(model, request)
     path = paths.to_read(model.address if isinstance(model, Reference) else model, paths.MODEL)
     file = _formats.read(path, request)

@@ -15,8 +15,9 @@ def test_a_graph_gives_its_saved_results(accelerator_or_cpu, executor, name):
     session = InferenceSession(GRAPHS / name / "model.onnx", providers=[provider])
     with np.load(GRAPHS / name / "case.npz") as case:
         results = session.run(None, {key[3:]: case[key] for key in case if key.startswith("in_")})
-        for spec, actual in zip(session.get_outputs(), results, strict=True):
-            wanted = case[f"out_{spec.name}"]
+        named = dict(zip((spec.name for spec in session.get_outputs()), results, strict=True))
+        for key in (key for key in case if key.startswith("out_")):
+            actual, wanted = named[key[4:]], case[key]
             if wanted.dtype.kind != "f":
                 wanted = wanted.astype(object) if wanted.dtype.kind == "U" else wanted
                 np.testing.assert_array_equal(actual, wanted, strict=True)

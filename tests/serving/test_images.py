@@ -146,3 +146,25 @@ def test_bench_against_onnx_runtime(path):
     report = command("bench", path, *against)["onnxruntime"]
     assert 0 <= report["largest_difference"] < 1e-5
     assert report["time_ratio"] == pytest.approx(report["our_ms"] / report["its_ms"])
+
+
+def test_without_jax_the_probe_and_the_doctor_pass(path, tmp_path, small):
+    code = """
+    import pjrtctx, pjrtctx.onnx
+    from dense import is_right
+    print(is_right(pjrtctx.onnx.InferenceSession(sys.argv[1])))
+    print(next(x for x in pjrtctx.diagnose(pjrtctx.Context())["targets"] if x["target"] == "cpu")["steps"][-1])
+    """
+    flags = "--xla_cpu_enable_fast_math=false"
+    answer, step = small[0](code, path, PJRTCTX_CACHE_DIR=tmp_path, XLA_FLAGS=flags).splitlines()
+    assert answer == "True"
+    assert "'passed': True, 'detail': 'not installed" in step
+
+
+def test_a_cache_that_cannot_be_read_or_cleared_says_so(tmp_path, monkeypatch):
+    (entry := tmp_path / "a.pjrtctx-entry").touch()
+    monkeypatch.setattr("os.access", lambda path, mode: mode != os.W_OK)
+    with pytest.raises(pjrtctx.ArgumentError, match="cannot clear"):
+        pjrtctx.clear_cache(pjrtctx.Context(cache=tmp_path))
+    monkeypatch.setattr("os.access", lambda path, mode: mode != os.W_OK and path != entry)
+    assert "cannot read it" in pjrtctx.cache_info(pjrtctx.Context(cache=tmp_path))["status"]

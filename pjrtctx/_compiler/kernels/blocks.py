@@ -1,4 +1,4 @@
-"""Hands the products of ONNX's MatMulNBits to the kernel in matmul.h.
+"""Hands the products of ONNX's MatMulNBits and QMoE to the kernel in matmul.h.
 
 The trace leaves a custom call for each, because the file's own words are what the kernel reads.
 """
@@ -22,23 +22,29 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
         return
     a, b, scales, *zeros = op.operands
     *rows, k = a.type.shape
-    n, length = b.type.shape
+    # The matrix of an expert comes packed already, as [panels, words, PANEL_WIDTH, 4].
+    is_packed = len(b.type.shape) == 4
+    n, count = op.result.type.shape[-1], scales.type.shape[1]
+    length = b.type.shape[1] * (4 if is_packed else 1)
+    factors = [n // PANEL_WIDTH, count, PANEL_WIDTH] if is_packed else [n, count]
     shapes = [each.type.shape for each in (op.result, scales, *zeros)]
     is_typed = all(arrays.has_type(x, "f32") for x in (a, op.result, scales, *zeros))
-    if not is_typed or shapes != [[*rows, n], *[[n, count := shapes[1][-1]]] * (1 + len(zeros))]:
+    fits = shapes == [[*rows, n], *[factors] * (1 + len(zeros))] and arrays.nbytes(b) == n * length
+    if not is_typed or not fits or (is_packed and n % PANEL_WIDTH):
         raise CompileError(f"the custom call name {name} is reserved")
     with ir.InsertionPoint(op):
         a, sizes = live.unmasked(a, range(len(rows)))
         spans, scales = live.spans(a, range(len(rows)), sizes), _narrowest(scales)
-        words = layouts.columns(arrays, arrays.reshape(b, [n, length // 4, 4]))
-        offsets = [layouts.columns(arrays, each) for each in zeros]
         middle = arrays.filled(2 ** (8 * length // k - 1), a, [PANEL_WIDTH])
-        packed = [words, layouts.columns(arrays, scales), *offsets]
+        packed = [b, scales, *zeros]
+        if not is_packed:
+            packed[0] = arrays.reshape(b, [n, length // 4, 4])
+            packed = [required(layouts.columns(arrays, each)) for each in packed]
     _, height, width = (span.room for span in [*spans, *[Span(1)] * 3][:3])
     fields = parameters.product(1, int(arrays.nbytes(a)) // (4 * k), n, k, height, width)
     fields |= parameters.blocks(k, length, count, bool(zeros), rounds=BLOCK_MATMULS.index(name))
     fields["scale_type"] = _SCALES[str(scales.type.element_type)]
-    operands = [a, *map(required, packed), middle][:4]
+    operands = [a, *packed, middle][:4]
     call.replace(op.result, "matmul", fields, operands, spans=spans)
     call.detach(op)
 

@@ -36,7 +36,9 @@ def convert_late(main: Operation, constants: ConstantAnalysis) -> None:
 
 def _after(user: Operation, narrow: Value) -> Operation:
     type = ir.RankedTensorType.get(user.result.type.shape, narrow.type.element_type)
-    moved = mlir.create(user.name, [narrow, *list(user.operands)[1:]], [type], **mlir.attributes(user))
+    moved = mlir.create(
+        user.name, [narrow, *list(user.operands)[1:]], [type], **mlir.attributes(user)
+    )
     wide = mlir.create("stablehlo.convert", [moved.result], [user.result.type])
     wide.attributes[_MARK] = ir.UnitAttr.get()
     mlir.replace(user, [wide.result])

@@ -140,7 +140,9 @@ def blocks(b: Any, scales: Any, zeros: Any, k: int, rounds: bool) -> Right:
 
 
 @cache
-def _form_of_blocks(k: int, length: int, count: int, has_zeros: bool, rounds: bool, kind: str) -> Form:
+def _form_of_blocks(
+    k: int, length: int, count: int, has_zeros: bool, rounds: bool, kind: str
+) -> Form:
     fields: Any = parameters.blocks(k, length, count, has_zeros, rounds)
     return Form(**fields, scale_type=kind)
 

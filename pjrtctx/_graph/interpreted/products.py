@@ -1,6 +1,7 @@
 """Matrix products. NumPy's BLAS is never used, because its threads spin."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from string import ascii_letters
@@ -103,6 +104,19 @@ def block_matmul(a: Any, b: Any, scales: Any, zeros: Any, rounds: bool) -> Any:
     """Multiplies by weights that are quantised in blocks."""
     right = packing.blocks(b, scales, zeros, a.shape[-1], rounds)
     return _times(dense(np.asarray(a)), a.shape[-1], len(b), right)
+
+
+def block_matmuls(
+    b: Any, scales: Any, zeros: Any, count: int, k: int, rounds: bool
+) -> Callable[[Any, Any], Any]:
+    """Returns a function that multiplies by one of the `count` matrices that `b` holds."""
+    form, operands = packing.blocks(b, scales, zeros, k, rounds)
+
+    def product(a: Any, at: Any) -> Any:
+        own = (x.reshape(count, -1)[at] if x.ndim > 1 else x for x in operands)
+        return _times(dense(np.asarray(a)), k, len(b) // count, (form, tuple(own)))
+
+    return product
 
 
 def einsum(equation: str, *operands: Any) -> Any:

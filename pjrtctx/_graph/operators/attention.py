@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pjrtctx._graph.interface import jnp, ranges
-from pjrtctx._graph.operators.indexing import look_up, take
-from pjrtctx._graph.operators.normalization import rms_norm, widened
+from pjrtctx._graph.interface import jnp
+from pjrtctx._graph.operators.indexing import take
+from pjrtctx._graph.operators.normalization import widened
 from pjrtctx._graph.operators.quantization import matmul_to_float
 from pjrtctx._graph.operators.shapes import append
 from pjrtctx._graph.operators.table import (
@@ -25,22 +25,23 @@ from pjrtctx._graph.varying import sizes
 from pjrtctx._graph.varying.sizes import Dim
 
 
-def _split_heads(x: Value, heads: int) -> Value:
+def split_heads(x: Value, heads: int) -> Value:
     return jnp.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)).swapaxes(1, 2)
 
 
-def _repeated(x: Value, heads: int) -> Value:
+def repeated(x: Value, heads: int) -> Value:
+    """Repeats each head, until there are this many."""
     batch, own, *rest = x.shape
     return jnp.broadcast_to(x[:, :, None], (batch, own, heads // own, *rest)).reshape(
         batch, heads, *rest
     )
 
 
-def _attend(q: Value, k: Value, v: Value, scale: float, adjust: Callable[[Value], Value]) -> Value:
+def attend(q: Value, k: Value, v: Value, scale: float, adjust: Callable[[Value], Value]) -> Value:
     """Returns [batch, length, heads * size]. Several heads of `q` may share one of `k` and `v`."""
     batch, heads, length, size = q.shape
     if sizes.varies(length):  # the heads of a group cannot then be laid end to end
-        k, v = (_repeated(x, heads) for x in (k, v))
+        k, v = (repeated(x, heads) for x in (k, v))
     grouped = widened(q).reshape(batch, k.shape[1], heads // k.shape[1] * length, size)
     scores = jnp.matmul(grouped, widened(k).mT) * (scale or size**-0.5)
     shares = jnp.softmax(adjust(scores.reshape(batch, heads, length, -1)))[..., : k.shape[2]]
@@ -87,11 +88,11 @@ def _self_attend(
 ) -> tuple[Value, Value]:
     refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     parts = jnp.split(mixed, np.cumsum(qkv_hidden_sizes[:2]).tolist() or 3, axis=-1)
-    q, k, v = (_split_heads(each, num_heads) for each in parts)
+    q, k, v = (split_heads(each, num_heads) for each in parts)
     if past is not None:
         k, v = jnp.concatenate([past[0], k], axis=2), jnp.concatenate([past[1], v], axis=2)
     before = k.shape[2] - q.shape[2] if unidirectional else None
-    y = _attend(q, k, v, scale, lambda s: _masked(s, mask, bias, before, mask_filter_value))
+    y = attend(q, k, v, scale, lambda s: _masked(s, mask, bias, before, mask_filter_value))
     return y, lambda: jnp.stack([k, v]) if k.shape == v.shape else None
 
 
@@ -152,14 +153,14 @@ def multi_head_attention(
     scale: float = 0,
     unidirectional: int = 0,
     mask_filter_value: float = -10000,
-) -> tuple[Value, Value, Value]:
+) -> tuple[Value, ...]:
     def unpack(x: Value) -> list[Value]:
         return [x[:, :, :, n].reshape(*x.shape[:2], -1) for n in range(x.shape[3])]
 
     q, k, v = unpack(q) if q.ndim == 5 else (q, *unpack(k)) if k.ndim == 5 else (q, k, v)
     biases = [0] * 3 if bias is None else jnp.split(bias, [q.shape[2], 2 * q.shape[2]])
     q, k, v = (
-        x if x.ndim == 4 else _split_heads(x + b, num_heads)
+        x if x.ndim == 4 else split_heads(x + b, num_heads)
         for x, b in zip((q, k, v), biases, strict=True)
     )
     before = 0 if past_k is None else past_k.shape[2] if used is None else used.item()
@@ -182,7 +183,12 @@ def multi_head_attention(
         past=before if unidirectional else None,
         filter_value=mask_filter_value,
     )
-    return _attend(q, k, v, scale, adjust), *present
+
+    def scores() -> Value:
+        plain = jnp.matmul(widened(q), widened(k).mT) * (scale or q.shape[3] ** -0.5)
+        return jnp.asarray(adjust(plain), q.dtype)
+
+    return attend(q, k, v, scale, adjust), *present, scores
 
 
 def _of_beams(x: Value, beams: Value, past: Dim) -> Value:
@@ -208,135 +214,3 @@ def relative_position_bias(
     buckets = np.where(distances < half, distances, np.minimum(far + 1e-6, count - 1)).astype(int)
     found = take(buckets, abs(gaps) if is_bidirectional else jnp.maximum(-gaps, 0), 0)
     return take(table, found + (gaps > 0) * count * is_bidirectional, 0).transpose(2, 0, 1)[None]
-
-
-def _rotated(
-    x: Value, positions: Value, cos: Value, sin: Value, interleaved: int, context: Context
-) -> Value:
-    half = cos.shape[1]
-    cos, sin = look_up(cos, positions, context)[:, None], take(sin, positions, 0)[:, None]
-    if interleaved:
-        a, b = jnp.moveaxis(x[..., : 2 * half].reshape(*x.shape[:-1], half, 2), -1, 0)
-    else:
-        a, b = x[..., :half], x[..., half : 2 * half]
-    turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
-    return jnp.concatenate([turned.reshape(*x.shape[:-1], 2 * half), x[..., 2 * half :]], axis=-1)
-
-
-@operator("RotaryEmbedding", MICROSOFT)
-def rotary_embedding(
-    x: Value,
-    positions: Value,
-    cos: Value,
-    sin: Value,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1,
-    is_packed_batching: int = 0,
-    context: Context,
-) -> Value:
-    refuse(is_packed_batching=is_packed_batching)  # and ONNX Runtime makes no use of `scale`
-    heads = x if x.ndim == 4 else _split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
-    if positions.size == 1:
-        positions = positions.reshape(1, 1) + jnp.arange(heads.shape[2])
-    half = (rotary_embedding_dim or heads.shape[3]) // 2
-    y = _rotated(heads, positions, cos[:, :half], sin[:, :half], interleaved, context)
-    return y if x.ndim == 4 else y.swapaxes(1, 2).reshape(x.shape)
-
-
-@operator("GroupQueryAttention", MICROSOFT)
-def group_query_attention(
-    q: Value,
-    k: Value,
-    v: Value,
-    past_k: Value,
-    past_v: Value,
-    last_positions: Value,
-    total_length: Known,
-    cos: Value = None,
-    sin: Value = None,
-    position_ids: Value = None,
-    bias: Value = None,
-    sinks: Value = None,
-    k_scale: Value = None,
-    v_scale: Value = None,
-    q_norm: Value = None,
-    k_norm: Value = None,
-    *,
-    num_heads: int,
-    kv_num_heads: int,
-    scale: float = 0,
-    softcap: float = 0,
-    local_window_size: int = -1,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    smooth_softmax: int = 0,
-    qk_output: int = 0,
-    causal: int = 1,
-    qk_norm_epsilon: float = 1e-6,
-    k_quant_type: str = "NONE",
-    v_quant_type: str = "NONE",
-    sliding_window_cache: int = 0,
-    context: Context,
-) -> tuple[Value, ...]:
-    refuse(k_scale=k_scale, v_scale=v_scale, sliding_window_cache=sliding_window_cache)
-    if k is None:
-        cuts = [num_heads, num_heads + kv_num_heads]
-        q, k, v = jnp.split(_split_heads(q, num_heads + 2 * kv_num_heads), cuts, axis=1)
-    else:
-        q, k, v = (
-            _split_heads(q, num_heads),
-            _split_heads(k, kv_num_heads),
-            _split_heads(v, kv_num_heads),
-        )
-    q, k = (
-        x if weight is None else rms_norm(x, weight, epsilon=qk_norm_epsilon)[0]
-        for x, weight in ((q, q_norm), (k, k_norm))
-    )
-    length, total, shown = q.shape[2], total_length.item(), []
-    ends = jnp.reshape(last_positions, (-1, 1)) + 1
-    # A first prompt starts at 0, and may be padded at its end.
-    starts = ends * 0 if length == total else ends - length
-    context.require((starts >= 0) & (ends <= total), "seqlens_k does not fit the sequence lengths")
-    starts = jnp.where(starts < 0, total - length, starts)  # a failed run must spoil no row
-    positions = starts + jnp.arange(length, np.int32)
-    if do_rotary:
-        places = positions if position_ids is None else position_ids
-        if position_ids is not None and length == total:  # a first prompt uses only the first id
-            places = position_ids[:1, :1] + jnp.arange(length)
-        q, k = (_rotated(x, places, cos, sin, rotary_interleaved, context) for x in (q, k))
-
-    def appended(past: Value, new: Value) -> Value:
-        past = new[:, :, :0] if past is None else past
-        new, is_extended = jnp.asarray(new, past.dtype), past.shape[2] < total
-        if past.shape[2] + length == total:
-            past = append(past, jnp.full_like(new, 0), axis=2)
-        elif past.shape[2] < total:
-            past = jnp.pad(past, [(0, 0), (0, 0), (0, total - past.shape[2]), (0, 0)])
-        return jnp.written(past, new, starts[:, 0], total - length, is_own=is_extended)
-
-    def adjust(scores: Value) -> Value:
-        scores = softcap * jnp.tanh(scores / softcap) if softcap else scores
-        if bias is not None:
-            scores = scores + jnp.index(bias, (..., slice(total)))
-        ahead = jnp.arange(scores.shape[3]) - positions[:, None, :, None]
-        is_seen = ahead <= 0 if causal else jnp.arange(total) < ends[:, None, None]
-        is_seen = is_seen & (ahead > -local_window_size) if local_window_size >= 0 else is_seen
-        shown.append(jnp.where(is_seen, scores, 0) if qk_output == 1 else None)
-        scores = jnp.where(is_seen, scores, -np.inf)
-        shown.append(jnp.softmax(scores) if qk_output == 2 else None)
-        if sinks is None and smooth_softmax <= 0:
-            return scores
-        extra = jnp.zeros(1) if sinks is None else sinks[:, None, None]
-        return jnp.concatenate(
-            [scores, jnp.broadcast_to(extra, (*scores.shape[:3], 1))], -1, dtype=scores.dtype
-        )
-
-    k, v = appended(past_k, k), appended(past_v, v)
-    q = q if context.on_cpu else q.astype(k.dtype)  # so that cuDNN can take the cache
-    live = (ranges.ranged(ranges.padded(x), [*x.shape[:2], total, x.shape[3]]) for x in (k, v))
-    refuse(qk_output_with_sinks=int(qk_output == 2 and (sinks is not None or smooth_softmax > 0)))
-    y = _attend(q, next(live), next(live), scale, adjust)
-    return (y, k, v, shown[qk_output - 1]) if qk_output else (y, k, v)

@@ -93,7 +93,9 @@ class Step:
 
     def _caches(self) -> Iterator[tuple[str, str, int]]:
         for node in self.graph.nodes:
-            if node.kind == "GroupQueryAttention":
+            if node.kind == "GroupQueryAttention" and not node.attributes.get(
+                "sliding_window_cache"
+            ):
                 yield from zip(node.inputs[3:5], node.outputs[1:3], (2, 2), strict=False)
             elif node.kind == "Append" and node.domain == OWN:
                 yield node.inputs[0], node.outputs[0], node.attributes["axis"]

@@ -1,6 +1,7 @@
 """`jax.lax` for arrays whose sizes vary. A name that is not defined here is JAX's own."""
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ from pjrtctx._graph.traced.arrays import (
 )
 from pjrtctx._graph.varying import sizes
 from pjrtctx._graph.varying.sizes import Dim, Size
+from pjrtctx._kernels import layouts
 from pjrtctx._kernels.parameters import BLOCK_MATMULS
 
 _ELEMENTWISE = """
@@ -32,6 +34,10 @@ _ELEMENTWISE = """
     shift_right_arithmetic shift_right_logical
 """
 globals().update({name: elementwise(getattr(lax, name)) for name in _ELEMENTWISE.split()})
+
+_MOVES: Any = SimpleNamespace(
+    shape=np.shape, reshape=jnp.reshape, transpose=jnp.transpose, pad_to_multiple=lambda x, *_: x
+)
 
 Padding = Sequence[tuple[Dim, Dim]]
 
@@ -59,6 +65,22 @@ def block_matmul(a: Value, b: Value, scales: Value, zeros: Value, rounds: bool) 
     call = jax.ffi.ffi_call(BLOCK_MATMULS[rounds], result)
     y = call(rows, b, *(jnp.asarray(each, np.float32) for each in given))
     return ranged(y, [*a.shape[:-1], len(b)])
+
+
+def block_matmuls(
+    b: Value, scales: Value, zeros: Value, count: int, k: int, rounds: bool
+) -> Callable[[Value, Value], Value]:
+    """Packs all the matrices at once, because what a loop packs cannot be prepared in advance."""
+    given = [jnp.asarray(each, np.float32) for each in (scales, zeros) if each is not None]
+    whole = jnp.reshape(b, (len(b), -1, 4)), *given
+    packed = [layouts.columns(_MOVES, each) for each in whole]
+    stacks = [each.reshape(count, -1, *each.shape[1:]) for each in packed]
+
+    def product(a: Value, at: Value) -> Value:
+        result = jax.ShapeDtypeStruct((len(a), len(b) // count), np.float32)
+        return jax.ffi.ffi_call(BLOCK_MATMULS[rounds], result)(a, *(x[at] for x in stacks))
+
+    return product
 
 
 def windows(

@@ -91,7 +91,15 @@ class Library:
     def is_supplied(self) -> bool:
         """Whether its programs come from elsewhere, so that it compiles only what it must."""
         is_image = self._loader.compiler.cache.is_read_only and self.catalogue.entries
-        return bool(self._loader.trusted or is_image or not helper.can_compile())
+        reasons = {
+            "its bundle is trusted": self._loader.trusted,
+            "the cache is read-only": is_image,
+            "jax is not installed": not helper.can_compile(),
+        }
+        if reason := next(filter(reasons.get, reasons), None):
+            count, name = len(self.catalogue.entries), self.step.name
+            logger.info("%s keeps to its %d stored programs, because %s", name, count, reason)
+        return bool(reason)
 
     def is_settled(self, call: Request) -> bool:
         """Returns whether the user has had a program compiled for this call, here or earlier."""

@@ -44,7 +44,7 @@ class Program:
         self._consumed = frozenset(self._signature.donated)
         self._shapes = list(dict.fromkeys(self.contract.outputs))  # of which a decoder has two
         self._shape_of = list(map(self._shapes.index, self.contract.outputs))
-        # The inputs whose padded form serves the next call too, each with the result that it becomes.
+        # The inputs whose padded form serves the next call too, and the results that they become.
         results, on_cpu = self._signature.outputs, self._device.target == "cpu"
         self._recycled = {
             at: self._aliases.get(at)
@@ -95,7 +95,11 @@ class Program:
             vector[: len(contract.passed)] = [terms[at] for at in contract.passed]
         is_final = is_last and run.wants_arrays
         # Only `run` lets the calls of several threads overlap, but it copies the padding too.
-        downloads = is_final and not self._aliases and (self._device.target != "cpu" or self._backend.client._has_work())
+        downloads = (
+            is_final
+            and not self._aliases
+            and (self._device.target != "cpu" or self._backend.client._has_work())
+        )
         results: list[Any] = list((executable.run if downloads else executable)(*inputs))
         for at in self._consumed.difference(self._aliases):
             if isinstance(arrays[at], Buffer):  # a caller meets one behaviour, even after a copy
@@ -135,7 +139,11 @@ class Program:
         return whole[corner(shape)].copy()
 
     def _fitted(
-        self, arrays: Sequence[Any], donated: Collection[int], rooms: dict[int, Buffer], threads: int
+        self,
+        arrays: Sequence[Any],
+        donated: Collection[int],
+        rooms: dict[int, Buffer],
+        threads: int,
     ) -> tuple[list[Any], list[int]]:
         """Returns arrays with the program's extents, and the places of those that can be kept."""
         inputs, copies, used = list(arrays), list[padded.Copy](), []

@@ -1,0 +1,87 @@
+"""Runs ONNX Runtime's model builder on small random models. Usage: families.py FOLDER [FAMILY…]"""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import transformers
+from onnxruntime_genai.models import builder
+from onnxruntime_genai.models.builder import Model
+
+SIZES = {
+    **{"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16},
+    **{"max_position_embeddings": 128, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0},
+    "initializer_range": 0.1,
+}
+WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2}
+LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32},
+    **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    "rope_parameters": {
+        **{"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
+        **{"mrope_section": [3, 3, 2], "mrope_interleaved": True},
+    },
+}
+# Each family's name in transformers, and how it differs from SIZES.
+FAMILIES = {
+    **{name: {} for name in ("ernie4_5", "gemma", "granite", "llama", "nemotron", "olmo")},
+    **{name: {} for name in ("hunyuan_v1_dense", "phi", "qwen2", "qwen3", "smollm3")},
+    "phi3": {"original_max_position_embeddings": 128},
+    "mistral": {"sliding_window": 8},
+    "gemma2": WINDOWED,
+    "gemma3_text": WINDOWED | {"num_hidden_layers": 6, "layer_types": None},
+    "gemma4": {
+        **{"num_hidden_layers": 4, "layer_types": WINDOWED["layer_types"] * 2, "sliding_window": 8},
+        **{"num_kv_shared_layers": 2, "global_head_dim": 32, "hidden_size_per_layer_input": 32},
+        "vocab_size_per_layer_input": 256,
+    },
+    "gpt_oss": WINDOWED | EXPERTS,
+    "granitemoehybrid": EXPERTS
+    | {"layer_types": ["attention"] * 2, "shared_intermediate_size": 64},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "lfm2_moe": EXPERTS
+    | {
+        "layer_types": ["conv", "full_attention"],
+        "num_dense_layers": 1,
+        "moe_intermediate_size": 64,
+    },
+    "qwen3_5": LINEAR,
+    "qwen3_5_moe": LINEAR
+    | EXPERTS
+    | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+}
+WITH_PICTURES = {"gemma4": None, "qwen3_5": {"depth": 1, "hidden_size": 32, "num_heads": 2}}
+WITH_PICTURES["qwen3_5_moe"] = WITH_PICTURES["qwen3_5"]
+
+
+def build(folder: Path, family: str) -> None:
+    torch.manual_seed(0)
+    settings, kind = SIZES | FAMILIES[family], transformers.AutoModelForCausalLM
+    if family in WITH_PICTURES:
+        settings = {"text_config": settings, "vision_config": WITH_PICTURES[family]}
+        kind = transformers.AutoModelForImageTextToText
+    config, source = (
+        transformers.AutoConfig.for_model(family, **settings),
+        folder / family / "source",
+    )
+    kind.from_config(config).save_pretrained(source)
+    for precision in ("fp32", "int4"):
+        output, cache = str(folder / family / precision), str(folder / "cache")
+        given = None, str(source), output, precision, "cpu", cache
+        # The models have no tokenizer, and decoding by ids needs none.
+        with (
+            mock.patch.object(transformers.AutoTokenizer, "from_pretrained"),
+            mock.patch.object(Model, "make_genai_config"),
+            mock.patch.object(Model, "save_processing"),
+        ):
+            options = builder.parse_extra_options(*given, ["exclude_embeds=false"])
+            builder.create_model(*given, **options)
+
+
+if __name__ == "__main__":
+    for each in sys.argv[2:] or FAMILIES:
+        build(Path(sys.argv[1]), each)
