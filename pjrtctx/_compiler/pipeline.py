@@ -45,7 +45,7 @@ from pjrtctx._compiler.optimize import (
     transposed,
 )
 from pjrtctx._compiler.spec import CompileSpec, Lowered, ProgramInfo
-from pjrtctx._kernels.parameters import BLOCK_MATMULS
+from pjrtctx._kernels.parameters import PLACEHOLDERS
 from pjrtctx._types.errors import ArgumentError, CompileError
 from pjrtctx._types.spec import Signature
 
@@ -192,8 +192,8 @@ def _optimize(module: Module, spec: CompileSpec, dump: _Dump) -> planning.Planne
     movable = movable_weights(module, weights) if "hoist" in groups else []
     in_place, on_cpu = {inputs[at] for at in spec.in_place}, spec.target == "cpu"
     analyse = partial(ConstantAnalysis, main, movable, in_place, for_libraries=not on_cpu)
-    has_blocks = any(mlir.target(each) in BLOCK_MATMULS for each in mlir.custom_calls(main))
-    if movable or has_blocks or groups & _FOR_GPUS:
+    needs_kernels = any(mlir.target(each) in PLACEHOLDERS for each in mlir.custom_calls(main))
+    if movable or needs_kernels or groups & _FOR_GPUS:
         mlir.run_passes(module, "cse")
         for each in _applicable(main, groups):
             each.rewrite(main, analyse())

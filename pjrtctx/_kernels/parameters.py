@@ -11,6 +11,8 @@ MAX_TAPS = 256  # matmul.h has the same number
 BLOCK_STEP = 16  # of which a block of weights must be a multiple
 # The custom calls that stand for such products until the passes. The second may round its rows.
 BLOCK_MATMULS = "pjrtctx_block_matmul", "pjrtctx_rounding_block_matmul"
+LIMITED_ATTENTION = "pjrtctx_limited_attention"
+PLACEHOLDERS = *BLOCK_MATMULS, LIMITED_ATTENTION
 LEAST_CHANNELS = 4  # of a depthwise window; with fewer, most of each vector is wasted
 
 
@@ -57,6 +59,16 @@ def blocks(k: int, length: int, count: int, has_zeros: bool, rounds: int) -> Fie
     fields: Fields = {"layout": "PANELS", "weight_type": "BYTES" if k == length else "NIBBLES"}
     fields |= {"group_size": k // count, "zero_stride": PANEL_WIDTH * has_zeros}
     return fields | {"rounds": rounds}
+
+
+def limited_attention(queries: Sequence[int], keys: Sequence[int], size: int) -> Fields:
+    """The shapes are [items, m, heads, depth] and [items, heads, n, depth]. Values have `size`."""
+    (items, m, heads, depth), (_, shared, n, _) = queries, keys
+    fields: Fields = {"items": items, "heads": heads, "m": m, "columns": n, "depth": depth}
+    fields |= {"size": size, "group": heads // shared, "k_scale": bits(1), "has_limits": 1}
+    fields |= {"q_item": m * heads * depth, "q_head": depth, "q_row": heads * depth}
+    fields |= {"k_item": shared * n * depth, "k_head": n * depth, "k_row": 1, "k_column": depth}
+    return fields | {"v_item": shared * n * size, "v_head": n * size, "v_row": size, "v_column": 1}
 
 
 def convolution(

@@ -79,15 +79,15 @@ static void reduce_task(const void *context, int64_t task) {
   }
 }
 
-/* Writes exp(x - max(x)), and returns 1 over its sum. A NaN need not win the maximum, since it
-   spoils the sum anyway. */
-static float exponentiate(const float *x, float *out, int64_t length) {
+/* Raises `largest` to max(x), writes exp(x - largest), and returns its sum. A NaN need not win the
+   maximum, since it spoils the sum anyway. */
+static float exponentiate(const float *x, float *out, int64_t length, float *largest) {
   Vector tops[2] = {neutral(LARGEST), neutral(LARGEST)}, total = {0};
   int64_t at = 0;
   for (; at + WIDTH <= length; at += WIDTH)
     UNROLLED for (int h = 0; h < 2; h++) tops[h] = at_least(tops[h], load(x + at + h * LANES));
   Vector both = at_least(tops[0], tops[1]);
-  float top = -INFINITY;
+  float top = *largest;
   UNROLLED for (int lane = 0; lane < LANES; lane++) top = both[lane] > top ? both[lane] : top;
   for (; at < length; at++) top = x[at] > top ? x[at] : top;
   _Pragma("GCC unroll 2")
@@ -101,7 +101,8 @@ static float exponentiate(const float *x, float *out, int64_t length) {
     store_some(out + at, term, length - at);
     total += choose(is_before(length - at), term, (Vector){0});
   }
-  return 1 / sum_of(total);
+  *largest = top;
+  return sum_of(total);
 }
 
 static void softmax_task(const void *context, int64_t task) {
@@ -110,7 +111,7 @@ static void softmax_task(const void *context, int64_t task) {
   const int64_t end = MIN(first + call->rows_per_task, call->p.rows);
   for (int64_t row = first; row < end; row++) {
     float *out = call->epilogue.out + row * columns;
-    float factor = exponentiate(call->x + row * columns, out, columns);
+    float factor = 1 / exponentiate(call->x + row * columns, out, columns, &(float){-INFINITY});
     for (int64_t at = 0; at < columns; at += LANES)
       store_some(out + at, load_some(out + at, columns - at) * factor, columns - at);
   }

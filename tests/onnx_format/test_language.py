@@ -96,7 +96,7 @@ def attention(written, options, later="", kind="float", **weights):
         y, k, v = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2, do_rotary = 1, {options}>(
             x, , , pk, pv, last, total, cos, sin{later})
     }}"""
-    return written(text, cos=floats(64, 8), sin=floats(64, 8, seed=1), **weights)
+    return written(text, cos=floats(900, 8), sin=floats(900, 8, seed=1), **weights)
 
 
 def steps(path, cache, lengths, lag=0):
@@ -105,7 +105,11 @@ def steps(path, cache, lengths, lag=0):
     for n in lengths:
         total, batch = total + n, len(cache)
         feed = {"x": floats(batch, n, 128, seed=total), "bias": floats(batch, 1, n, total)}
-        feed |= {"last": total - 1 - lag * (n == 1) * np.arange(batch, dtype="i4"), "pk": k, "pv": v}
+        feed |= {
+            "last": total - 1 - lag * (n == 1) * np.arange(batch, dtype="i4"),
+            "pk": k,
+            "pv": v,
+        }
         yield (feed := feed | {"total": np.array(total, "i4")})
         _, k, v = session.run(None, feed)
 
@@ -141,6 +145,13 @@ def test_a_quantized_cache(agrees, written, kind, bits, dtype):
 def test_sinks_with_a_bias(agrees, written, options):
     path = attention(written, options, ", , bias, sinks", sinks=floats(4) * 3)
     agrees(path, *steps(path, np.zeros((1, 2, 0, 16), "f4"), [9, 1, 7, 1, 12]))
+
+
+@pytest.mark.parametrize("options", ["smooth_softmax = 1", "local_window_size = 150"])
+@pytest.mark.parametrize("later", ["", ", , , sinks"])
+def test_long_runs_of_keys_are_skipped_and_split(agrees, written, options, later):
+    path = attention(written, options, later, sinks=floats(4) * 3)
+    agrees(path, *steps(path, np.zeros((1, 2, 0, 16), "f4"), [700, 1, 3, 1, 130, 5]))
 
 
 def experts(written, options, later="", bits=(4, 4), blocks=(2, 4), swapped=False):

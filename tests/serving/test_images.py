@@ -153,7 +153,8 @@ def test_without_jax_the_probe_and_the_doctor_pass(path, tmp_path, small):
     import pjrtctx, pjrtctx.onnx
     from dense import is_right
     print(is_right(pjrtctx.onnx.InferenceSession(sys.argv[1])))
-    print(next(x for x in pjrtctx.diagnose(pjrtctx.Context())["targets"] if x["target"] == "cpu")["steps"][-1])
+    targets = pjrtctx.diagnose(pjrtctx.Context())["targets"]
+    print(next(x for x in targets if x["target"] == "cpu")["steps"][-1])
     """
     flags = "--xla_cpu_enable_fast_math=false"
     answer, step = small[0](code, path, PJRTCTX_CACHE_DIR=tmp_path, XLA_FLAGS=flags).splitlines()

@@ -11,7 +11,7 @@ from pjrtctx._compiler.ir.arrays import nbytes
 from pjrtctx._compiler.ir.function import Function, edit
 from pjrtctx._compiler.ir.mlir import Module, Operation, Value
 from pjrtctx._compiler.legalize import entry
-from pjrtctx._kernels.parameters import BLOCK_MATMULS
+from pjrtctx._kernels.parameters import PLACEHOLDERS
 from pjrtctx._types.dtypes import BY_MLIR, Array
 
 GROWTH, SLACK_BYTES = 1.25, 4096  # what padding may add, and still count as no growth
@@ -183,8 +183,8 @@ def drop_unused(main: Operation) -> None:
 
 
 def _is_pure(op: Operation) -> bool:
-    is_product = op.name == "stablehlo.custom_call" and mlir.target(op) in BLOCK_MATMULS
-    return is_product or _is_movable(op)
+    is_kernel = op.name == "stablehlo.custom_call" and mlir.target(op) in PLACEHOLDERS
+    return is_kernel or _is_movable(op)
 
 
 def _widens_narrow_type(op: Operation) -> bool:

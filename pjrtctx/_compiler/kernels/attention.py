@@ -12,8 +12,10 @@ from pjrtctx._compiler.kernels import call, epilogue, live
 from pjrtctx._compiler.kernels.live import Span
 from pjrtctx._compiler.kernels.shares import softmax_behind
 from pjrtctx._compiler.kernels.strides import View
+from pjrtctx._kernels import parameters
 from pjrtctx._kernels.expressions import bits
 from pjrtctx._kernels.native import Fields
+from pjrtctx._types.errors import CompileError
 
 FEW_QUERIES = 5  # attention.h has the same number
 MAX_BETWEEN = 40  # operations from the scores to the second matmul
@@ -76,6 +78,32 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
         moved = arrays.transpose(result, [0, 2, 1, 3] if shares_first else [0, 2, 3, 1])
         redirect(arrays.reshape(moved, second.op.result.type.shape))
     call.detach(second.op)
+
+
+def rewrite_limited(op: Operation, constants: ConstantAnalysis) -> None:
+    """Takes the custom call that a trace leaves for a decoder's attention."""
+    if mlir.target(op) != parameters.LIMITED_ATTENTION:
+        return
+    q, k, v, limits, sinks = op.operands
+    (items, m, heads, depth), (_, shared, n, size) = q.type.shape, v.type.shape
+    kind = str(k.type.element_type)
+    wanted = [
+        f"tensor<{items}x{shared}x{n}x{depth}x{kind}>",
+        f"tensor<{items}x{shared}x{n}x{size}x{kind}>",
+        f"tensor<{items}x{m}x2xi32>",
+        f"tensor<{heads}xf32>",
+        f"tensor<{items}x{m}x{heads}x{size}xf32>",
+    ]
+    types = [str(each.type) for each in (k, v, limits, sinks, op.result)]
+    if types != wanted or kind not in _TYPES or not arrays.has_type(q, "f32") or heads % shared:
+        raise CompileError(f"the custom call name {parameters.LIMITED_ATTENTION} is reserved")
+    fields = parameters.limited_attention(q.type.shape, k.type.shape, size) | {"type": _TYPES[kind]}
+    with mlir.rewriting(op.result) as redirect:
+        q, sizes = live.unmasked(q, [0, 1])
+        spans = [Span(items, sizes.get(0)), Span(m, sizes.get(1)), Span(n)]
+        operands, plain = [q, k, v, limits, sinks], epilogue.Epilogue(op.result, [], [], [])
+        redirect(call.create("attention", fields, operands, plain, [op.result.type], spans))
+    call.detach(op)
 
 
 def _is_float32(op: Operation) -> bool:

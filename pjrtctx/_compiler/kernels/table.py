@@ -21,6 +21,7 @@ class Kernel(NamedTuple):
 # An earlier kernel has the first choice.
 KERNELS = (
     Kernel("attention", matmuls.NAMES, attention.rewrite),
+    Kernel("limited attention", ("stablehlo.custom_call",), attention.rewrite_limited),
     Kernel("softmax", ("stablehlo.divide",), rows.rewrite_softmax),
     Kernel("normalization", ("stablehlo.multiply", "stablehlo.divide"), rows.rewrite_normalization),
     Kernel("depthwise", ("stablehlo.convolution",), depthwise.rewrite),

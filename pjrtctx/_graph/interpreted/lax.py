@@ -12,6 +12,7 @@ from pjrtctx._graph.element_types import FLOAT32
 from pjrtctx._graph.interpreted import deferred
 from pjrtctx._graph.interpreted.products import block_matmul as block_matmul
 from pjrtctx._graph.interpreted.products import block_matmuls as block_matmuls
+from pjrtctx._graph.interpreted.products import limited_attention as limited_attention
 from pjrtctx._graph.interpreted.rows import standardized as standardized
 from pjrtctx._graph.interpreted.windows import conv_general_dilated as conv_general_dilated
 from pjrtctx._graph.interpreted.windows import pool as pool

@@ -67,7 +67,7 @@ def _once(b: Any, key: Hashable, pack: Change, unpack: Change | None = None) -> 
     return b.packed(key, pack, unpack) if isinstance(b, Stored) else dense(pack(np.asarray(b)))
 
 
-def _type(b: Array) -> str:
+def type_of(b: Array) -> str:
     return _FLOATS.get(b.dtype.char, "BFLOAT16")
 
 
@@ -81,14 +81,14 @@ def floats(b: Any, items: int, m: int) -> Right:
             lambda x: layouts.panels(_MOVES, x.reshape(items, k, n)),
             partial(_from_panels, n=n),
         )
-        return Form("PANELS", _type(packed), packed.nbytes // items), (packed,)
+        return Form("PANELS", type_of(packed), packed.nbytes // items), (packed,)
     is_stored = isinstance(b, Stored)
     matrices = (b.kept() if is_stored else np.asarray(b)).reshape(items, k, n)
     # The kernel is slow to transpose, but less so than a copy that it reads only once.
     if (is_stored or m <= 24) and _is_dense(matrices.mT) and not _is_dense(matrices):
-        return Form("BY_COLUMN", _type(matrices), matrices.strides[0]), (matrices,)
+        return Form("BY_COLUMN", type_of(matrices), matrices.strides[0]), (matrices,)
     matrices = matrices if _is_dense(matrices) else dense(matrices)
-    return Form("BY_ROW", _type(matrices), matrices.strides[0]), (matrices,)
+    return Form("BY_ROW", type_of(matrices), matrices.strides[0]), (matrices,)
 
 
 def _is_dense(matrices: Array) -> bool:
@@ -135,7 +135,7 @@ def blocks(b: Any, scales: Any, zeros: Any, k: int, rounds: bool) -> Right:
         offsets = _MIDDLES[k // length]
     else:
         offsets = _once(zeros, "zeros", lambda x: _columns(x.astype(np.float32)))
-    form = _form_of_blocks(k, length, scales.shape[1], zeros is not None, rounds, _type(factors))
+    form = _form_of_blocks(k, length, scales.shape[1], zeros is not None, rounds, type_of(factors))
     return form, (words, factors, offsets)
 
 

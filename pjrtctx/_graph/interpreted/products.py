@@ -12,7 +12,7 @@ import numpy as np
 from pjrtctx._graph.element_types import FLOAT32
 from pjrtctx._graph.interpreted import packing
 from pjrtctx._graph.interpreted.deferred import INT32, from_kernel
-from pjrtctx._graph.interpreted.epilogues import MAX_REMEMBERED, encoded, launcher
+from pjrtctx._graph.interpreted.epilogues import MAX_REMEMBERED, NO_STEPS, encoded, launcher
 from pjrtctx._graph.interpreted.packing import Form, dense
 from pjrtctx._kernels import parameters
 from pjrtctx._kernels.native import HAS_QUADS, INSTRUCTION_SET, struct
@@ -117,6 +117,16 @@ def block_matmuls(
         return _times(dense(np.asarray(a)), k, len(b) // count, (form, tuple(own)))
 
     return product
+
+
+def limited_attention(q: Any, k: Any, v: Any, limits: Array, sinks: Array) -> Array:
+    """Each query sees the keys from its first limit up to its second. See attention.h."""
+    operands = [dense(np.asarray(each)) for each in (q, k, v, limits, sinks)]
+    fields = parameters.limited_attention(q.shape, k.shape, v.shape[3])
+    numbers = encoded(struct("attention", **fields, type=packing.type_of(k)))
+    out = np.empty((*q.shape[:3], v.shape[3]), FLOAT32)
+    launcher("attention", numbers, *operands)(out, NO_STEPS, ())
+    return out
 
 
 def einsum(equation: str, *operands: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pjrtctx._graph.interface import jnp, ranges
+from pjrtctx._graph.interface import jnp, lax, ranges
 from pjrtctx._graph.operators.attention import attend, split_heads
 from pjrtctx._graph.operators.normalization import rms_norm
 from pjrtctx._graph.operators.packed import unpacked
@@ -50,66 +50,35 @@ class _Coding(NamedTuple):
         return codes * self.scale
 
 
-class _Growing:
-    """A cache whose row `n` holds token `n`."""
-
-    def __init__(self, starts: Value, total: Dim) -> None:
-        self._starts, self._total = starts, total
-
-    def tokens(self) -> Value:
-        """Returns the position of each key that `updated` gives to read."""
-        return jnp.arange(self._total)
-
-    def updated(self, past: Value, new: Value) -> tuple[Value, Value]:
-        """Returns the new cache, and the rows to attend to."""
-        past, length, total = new[:, :, :0] if past is None else past, new.shape[2], self._total
-        is_extended = past.shape[2] < total
-        if sizes.is_same(length, 0):  # it borrows another layer's cache
-            refuse(borrowed_cache_that_lacks_tokens=int(is_extended))
-        else:
-            if past.shape[2] + length == total:
-                past = append(past, jnp.full_like(new, 0), axis=2)
-            elif is_extended:
-                past = jnp.pad(past, [(0, 0), (0, 0), (0, total - past.shape[2]), (0, 0)])
-            past = jnp.written(past, new, self._starts[:, 0], total - length, is_own=is_extended)
-        return past, ranges.ranged(ranges.padded(past), [*past.shape[:2], total, past.shape[3]])
-
-    def columns(self, bias: Value) -> Value:
-        return jnp.index(bias, (..., slice(self._total)))
+def _appended(past: Value, new: Value, starts: Value, total: Dim) -> Value:
+    """Writes into a cache whose row `n` holds token `n`, which grows if it must."""
+    past, length = new[:, :, :0] if past is None else past, new.shape[2]
+    is_extended = past.shape[2] < total
+    if sizes.is_same(length, 0):  # it borrows another layer's cache
+        refuse(borrowed_cache_that_lacks_tokens=int(is_extended))
+        return past
+    if past.shape[2] + length == total:
+        past = append(past, jnp.full_like(new, 0), axis=2)
+    elif is_extended:
+        past = jnp.pad(past, [(0, 0), (0, 0), (0, total - past.shape[2]), (0, 0)])
+    return jnp.written(past, new, starts[:, 0], total - length, is_own=is_extended)
 
 
-class _Sliding:
-    """A cache of one size, whose first rows hold the latest tokens in order.
+def _oldest(count: Value, room: Dim, window: int) -> Value:
+    """Returns the token in the first row of a sliding cache that has been given `count`.
 
-    When it is full, it drops as many tokens at once as the window allows.
+    When such a cache is full, it drops as many tokens at once as its window allows.
     """
+    if not 0 < window <= room:
+        raise ValueError(f"its window of {window} does not fit its cache of {room} tokens")
+    step = sizes.value(room - window + 1)
+    return (jnp.maximum(count - sizes.value(room), 0) + step - 1) // step * step
 
-    def __init__(self, starts: Value, ends: Value, length: Dim, room: Dim, window: int) -> None:
-        if not 0 < window <= room:
-            raise ValueError(f"its window of {window} does not fit its cache of {room} tokens")
-        step, rows = sizes.value(room - window + 1), jnp.arange(room, np.int32)
 
-        def oldest(count: Value) -> Value:
-            return (jnp.maximum(count - sizes.value(room), 0) + step - 1) // step * step
-
-        old, new = oldest(starts) + rows, starts + jnp.arange(length, np.int32)
-        self._tokens = jnp.concatenate([jnp.where(old < starts, old, -1), new], axis=1)
-        kept = oldest(ends) + rows
-        found = jnp.where(kept < starts, kept - oldest(starts), kept - starts + sizes.value(room))
-        self._sources = jnp.where(kept < ends, found, rows)
-
-    def tokens(self) -> Value:
-        return self._tokens[:, None, None]
-
-    def updated(self, past: Value, new: Value) -> tuple[Value, Value]:
-        both = jnp.concatenate([past, new], axis=2)
-        items, heads, _ = jnp.indices(past.shape[:3])
-        return jnp.index(both, (items, heads, self._sources[:, None])), both
-
-    def columns(self, bias: Value) -> Value:
-        items, heads, rows, _ = jnp.indices(bias.shape)
-        last = sizes.value(bias.shape[3] - 1)
-        return jnp.index(bias, (items, heads, rows, jnp.clip(self.tokens(), 0, last)))
+def _slid(staged: Value, dropped: Value, room: Dim) -> Value:
+    items, heads, rows = jnp.indices([*staged.shape[:2], room])
+    last = sizes.value(staged.shape[2] - 1)
+    return jnp.index(staged, (items, heads, jnp.minimum(rows + dropped[:, None], last)))
 
 
 def _heads(q: Value, k: Value, v: Value, count: int, shared: int) -> list[Value]:
@@ -186,36 +155,48 @@ def group_query_attention(
 
     q = prepared(q, q_norm, q_norm_epsilon)
     k = k if is_borrowed else prepared(k, k_norm, k_norm_epsilon)
-    cache: _Growing | _Sliding = _Growing(starts, total)
-    if sliding_window_cache:
-        cache = _Sliding(starts, ends, length, past_k.shape[2], local_window_size)
+    count = total  # of the keys to attend to
+    if sliding_window_cache:  # from here on, positions count from its first row
+        room = past_k.shape[2]
+        first, later = (_oldest(each, room, local_window_size) for each in (starts, ends))
+        count, starts, ends, positions = (
+            room + length,
+            starts - first,
+            ends - first,
+            positions - first,
+        )
+        if bias is not None:
+            items, heads, rows, columns = jnp.indices([*bias.shape[:3], count])
+            columns = jnp.minimum(first[:, None, None] + columns, sizes.value(total - 1))
+            bias = jnp.index(bias, (items, heads, rows, columns))
 
     def updated(past: Value, new: Value, scale: Value, kind: str) -> tuple[Value, Value]:
+        """Returns the new cache, and the rows to attend to."""
         coding = _Coding.of(past, scale, kind, kv_cache_bit_width, kv_num_heads)
-        present, rows = cache.updated(past, coding.encoded(new, past))
-        return present, coding.decoded(rows)
+        whole = _appended(past, coding.encoded(new, past), starts, count)
+        return _slid(whole, later - first, room) if sliding_window_cache else whole, coding.decoded(
+            whole
+        )
 
     present_k, k = updated(past_k, k, k_scale, k_quant_type)
     present_v, v = updated(past_v, v, v_scale, v_quant_type)
-    tokens, queries, shown = cache.tokens(), positions[:, None, :, None], []
-    is_seen = tokens <= queries if causal else tokens < ends[:, None, None]
-    if local_window_size >= 0:
-        is_seen = is_seen & (tokens > jnp.maximum(queries - local_window_size, -1))
-    bias = None if bias is None else cache.columns(bias)
-    # A sink is one more score. For a prompt it comes from a key, so that the kernel takes it all.
-    is_sink_a_key = sinks is not None and not sizes.is_same(length, 1) and not qk_output
-    if is_sink_a_key:
-        k, v = (jnp.pad(x, [(0, 0), (0, 0), (1, 0), (0, 0)]) for x in (k, v))
-        is_seen, bias = (
-            None if x is None else jnp.pad(x, [(0, 0)] * 3 + [(1, 0)]) for x in (is_seen, bias)
-        )
+    highs = positions + 1 if causal else ends + 0 * positions
+    lows = positions + 1 - local_window_size if local_window_size >= 0 else 0 * positions
+    is_plain = bias is None and not softcap and not qk_output and ranges.padded(q).size
+    if is_plain and context.has_kernels and q.dtype == np.float32:
+        limits = jnp.stack([lows, highs], -1).astype(np.int32)
+        sinks = jnp.full(num_heads, -np.inf if sinks is None else sinks, np.float32)
+        queries = (q * (scale or q.shape[3] ** -0.5)).swapaxes(1, 2)
+        y = lax.limited_attention(queries, k, v, limits, sinks)
+        return y.reshape(*y.shape[:2], num_heads * y.shape[3]), present_k, present_v
+    shown: list[Value] = []
 
     def adjust(scores: Value) -> Value:
         scores = softcap * jnp.tanh(scores / softcap) if softcap else scores
-        scores = scores if bias is None else scores + bias
-        if is_sink_a_key:
-            others = jnp.where(jnp.arange(scores.shape[3]) == 0, sinks[:, None, None], -np.inf)
-            return jnp.where(is_seen, scores, others.astype(scores.dtype))
+        scores = scores if bias is None else scores + jnp.index(bias, (..., slice(count)))
+        keys = jnp.arange(scores.shape[3])
+        is_seen = keys < highs[:, None, :, None]
+        is_seen = is_seen & (keys >= lows[:, None, :, None]) if local_window_size >= 0 else is_seen
         shown.append(jnp.where(is_seen, scores, 0) if qk_output == 1 else None)
         scores = jnp.where(is_seen, scores, -np.inf)
         shown.append(jnp.softmax(scores) if qk_output == 2 else None)
@@ -225,5 +206,6 @@ def group_query_attention(
         return jnp.concatenate([scores, extra], -1, dtype=scores.dtype)
 
     q = q if context.on_cpu else q.astype(k.dtype)  # so that cuDNN can take the cache
+    k, v = (ranges.ranged(ranges.padded(x), [*x.shape[:2], count, x.shape[3]]) for x in (k, v))
     results = attend(q, k, v, scale, adjust), present_k, present_v
     return (*results, shown[qk_output - 1]) if qk_output else results

@@ -27,7 +27,7 @@ from pjrtctx._graph.traced.arrays import (
 from pjrtctx._graph.varying import sizes
 from pjrtctx._graph.varying.sizes import Dim, Size
 from pjrtctx._kernels import layouts
-from pjrtctx._kernels.parameters import BLOCK_MATMULS
+from pjrtctx._kernels.parameters import BLOCK_MATMULS, LIMITED_ATTENTION
 
 _ELEMENTWISE = """
     bitcast_convert_type complex div erf erf_inv integer_pow logistic rsqrt shift_left
@@ -81,6 +81,21 @@ def block_matmuls(
         return jax.ffi.ffi_call(BLOCK_MATMULS[rounds], result)(a, *(x[at] for x in stacks))
 
     return product
+
+
+def limited_attention(q: Value, k: Value, v: Value, limits: Value, sinks: Value) -> Value:
+    """Leaves a call that `_compiler/kernels/attention.py` hands to the kernel."""
+    items, rows = (
+        meet(*(axes_of(x)[axis] for x in group))[1]
+        for axis, group in enumerate([(q, k, v, limits), (q, limits)])
+    )
+    keys = min(padded(x).shape[2] for x in (k, v))
+    k, v = (fitted(padded(x), (items, x.shape[1], keys, x.shape[3])) for x in (k, v))
+    queries = ranged(fitted(padded(q), (items, rows, *q.shape[2:])), q.shape)
+    result = jax.ShapeDtypeStruct((items, rows, q.shape[2], v.shape[3]), np.float32)
+    limits = fitted(padded(limits), (items, rows, 2))
+    y = jax.ffi.ffi_call(LIMITED_ATTENTION, result)(filled(queries, 0), k, v, limits, sinks)
+    return ranged(y, [*q.shape[:3], v.shape[3]])
 
 
 def windows(
