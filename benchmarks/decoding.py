@@ -4,11 +4,10 @@ import os
 import runpy
 import statistics
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import floor
 import llama_cpp
-import numpy as np
 from timing import EXAMPLES, race, report
 
 import pjrtctx
@@ -23,13 +22,9 @@ def decode(dtype: str, folder: Path) -> None:
     if llama_cpp.IS_INSTALLED:
         weights = exporter["read_weights"]("float32")
         llama_cpp.write(folder / "model.gguf", exporter["REPOSITORY"], weights, dtype)
-    words = np.ones((folder / "model.safetensors").stat().st_size // 4, np.int32)
-    with pjrtctx.Context() as context, ThreadPoolExecutor(THREADS) as pool:
+    with pjrtctx.Context() as context:
         conversation = runner["Conversation"](context.auto_platform(), folder)
-        work = {
-            "pjrtctx": lambda: conversation.read([100]),
-            "reading the weights": lambda: list(pool.map(np.max, np.array_split(words, THREADS))),
-        }
+        work = {"pjrtctx": lambda: conversation.read([100])}
         rounds = []
         for _ in range(ROUNDS):
             rounds.append(times := race(work, calls=TOKENS, rounds=1))
@@ -38,6 +33,8 @@ def decode(dtype: str, folder: Path) -> None:
                     folder / "model.gguf", THREADS, TOKENS
                 )
     medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+    size = (folder / "model.safetensors").stat().st_size
+    medians["reading the file's weights"] = floor.seconds_to_read(size)
     report(f"one token in {dtype}", medians)
 
 

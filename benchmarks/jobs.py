@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import zoo
 
 EXPORT = "minilm-jax"
@@ -22,6 +23,7 @@ JOBS = {
     "minilm-int8": lambda exports: ("embeddings", zoo.minilm("model_quantized")),
     "ocr": lambda exports: ("ocr", zoo.ocr("detection"), zoo.ocr("recognition")),
     "smollm2": lambda exports: ("decoder", exports / "smol/model.onnx"),
+    "smollm2-inexact": lambda exports: ("decoder", inexact(exports / "smol/model.onnx")),
     "smollm2-int4": lambda exports: ("decoder", exports / "smol4/model.onnx"),
     "t5": lambda exports: ("merged_decoder", exports / "t5"),
     "faster-rcnn": lambda exports: ("detector", exports / "faster_rcnn.onnx"),
@@ -29,6 +31,16 @@ JOBS = {
     "piper": lambda exports: ("piper", zoo.piper()),
     "kokoro": lambda exports: ("kokoro", zoo.kokoro()),
 }
+
+
+def inexact(path):
+    """Returns a copy of a model whose matrices need all of their 32 bits."""
+    if path.exists() and not path.with_stem("inexact").exists():
+        model = onnx.load(path)
+        for each in (each for each in model.graph.initializer if len(each.dims) == 2):
+            each.raw_data = (onnx.numpy_helper.to_array(each) * np.float32(1.0001)).tobytes()
+        onnx.save(model, path.with_stem("inexact"))
+    return path.with_stem("inexact")
 
 
 def timed(runtime, job, paths, folder):

@@ -10,7 +10,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 IS_INSTALLED = bool(shutil.which("llama-bench") and find_spec("gguf"))
-TYPES = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0"}
+TYPES = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 def write(path: Path, repository: str, weights: dict[str, np.ndarray], dtype: str) -> None:
@@ -38,8 +38,16 @@ def write(path: Path, repository: str, weights: dict[str, np.ndarray], dtype: st
     writer.close()
 
 
-def seconds_per_token(path: Path, threads: int, tokens: int) -> float:
-    flags = f"--n-prompt 0 --n-gen {tokens} --threads {threads} --repetitions 1 --output json"
+def seconds_per_token(path: Path, threads: int, tokens: int, past: int = 0) -> float:
+    return _seconds(path, threads, f"--n-prompt 0 --n-gen {tokens} --n-depth {past}")
+
+
+def seconds_for_prompt(path: Path, threads: int, tokens: int) -> float:
+    return tokens * _seconds(path, threads, f"--n-prompt {tokens} --n-gen 0")
+
+
+def _seconds(path: Path, threads: int, work: str) -> float:
+    flags = f"{work} --threads {threads} --repetitions 2 --output json"
     command = ["llama-bench", "--model", path, *flags.split()]
     (result,) = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     return 1 / result["avg_ts"]

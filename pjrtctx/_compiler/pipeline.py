@@ -186,7 +186,9 @@ def _optimize(module: Module, spec: CompileSpec, dump: _Dump) -> planning.Planne
     weights: dict[Value, int | bytes] = {inputs[at]: at for at in sorted(spec.weights)}
     elements = {inputs[at]: element for at, element in spec.narrowed}
     if "constants" in groups:
-        weights |= lift_large_constants(main)
+        lifted = lift_large_constants(main)
+        elements |= narrowed.contents(lifted) if {"kernels", "hoist"} <= groups else {}
+        weights |= lifted
     if elements:
         narrowed.retype(main, elements)
     movable = movable_weights(module, weights) if "hoist" in groups else []

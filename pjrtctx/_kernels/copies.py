@@ -2,11 +2,14 @@
 
 from array import array as packed_numbers
 
+import numpy as np
+
 from pjrtctx._kernels import _native
 from pjrtctx._kernels.native import HANDLERS, RESERVED_PREFIX, struct
 from pjrtctx._types.dtypes import Array
 
 MOVE_BYTES = 48
+NARROW_TYPES = np.dtype("bfloat16"), np.dtype("float16")
 
 
 def narrow(floats: Array, out: Array) -> bool:

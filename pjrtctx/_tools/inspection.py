@@ -44,7 +44,8 @@ def inspect(
         have no handler and return nothing. The `plan` lists the model's steps, each with how it
         `runs`, the reason for its cut, and the operations in it that need exact sizes. For a
         bundle, `native_code_fits` says whether this platform can use its compiled code, and
-        `native_code_misfit` says why not.
+        `native_code_misfit` says why not. `weights_bytes_saved` is what the CPU saves by holding
+        float32 weights in 16 bits, where that changes none of them.
 
     Raises:
         LoadError: The file cannot be read, or the weights do not fit it.
@@ -73,6 +74,7 @@ def inspect(
         "weights_bytes": sum(
             math.prod(n for n in s.shape if isinstance(n, int)) * s.dtype.itemsize for s in needed
         ),
+        "weights_bytes_saved": _saved_bytes(platform, binding),
         "weights_found": len(binding.free) < len(binding.parameters) or bool(file.constant_names),
         "buckets": {name: list(sizes) for name, sizes in file.buckets.items()},
         "device_count": file.device_count,
@@ -86,6 +88,14 @@ def inspect(
         "can_run": not obstacles,
         "obstacles": obstacles,
     }
+
+
+def _saved_bytes(platform: Platform, binding: Binding) -> int:
+    spec = platform._compiler(None, None, None, None).spec()
+    if binding.file.device_count > 1 or spec.instruction_set is None:
+        return 0
+    matrices = {each for each in binding.weights.values() if binding.is_matrix(each)}
+    return sum(each.nbytes - each.narrowed().nbytes for each in matrices)
 
 
 def _fit(platform: Platform, file: ModelFile) -> dict[str, Any]:

@@ -7,13 +7,12 @@ the weights, so this halves its time as well as its memory.
 import numpy as np
 
 from pjrtctx._drivers.buffer import Buffer
-from pjrtctx._kernels.copies import narrow
+from pjrtctx._kernels.copies import NARROW_TYPES, narrow
 from pjrtctx._types.dtypes import Array
 from pjrtctx._weights import memory
 from pjrtctx._weights.tensor import Tensor
 
 LEAST_BYTES = 2**15
-_TYPES = np.dtype("bfloat16"), np.dtype("float16")
 
 
 def narrowed(tensor: Tensor) -> Array | None:
@@ -24,7 +23,7 @@ def narrowed(tensor: Tensor) -> Array | None:
         or isinstance(tensor.content, Buffer)
     ):
         return None
-    for dtype in _TYPES:
+    for dtype in NARROW_TYPES:
         result, done = None, 0
         for piece in tensor.pieces():
             flat = np.empty(len(piece), dtype) if result is None else result.reshape(-1)[done:]

@@ -2,14 +2,31 @@
 
 from collections.abc import Mapping
 
-from pjrtctx._compiler.ir import mlir
+import numpy as np
+
+from pjrtctx._compiler.ir import arrays, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.function import edit
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
 from pjrtctx._compiler.optimize.hoist import required
+from pjrtctx._kernels.copies import NARROW_TYPES, narrow
+from pjrtctx._types.dtypes import BY_DTYPE
 
 _MARK = "pjrtctx.widens"
 _MOVES = ("stablehlo.transpose", "stablehlo.reshape")
+
+
+def contents(lifted: dict[Value, bytes]) -> dict[Value, str]:
+    """Narrows the contents of the matrices that lose nothing by it, and returns their types."""
+    elements = {}
+    for value, data in lifted.items():
+        if arrays.has_type(value, "f32") and len(value.type.shape) in (2, 3):
+            wide = np.frombuffer(data, np.float32)
+            for dtype in NARROW_TYPES:
+                if narrow(wide, short := np.empty(len(wide), dtype)):
+                    lifted[value], elements[value] = short.tobytes(), BY_DTYPE[dtype].mlir
+                    break
+    return elements
 
 
 def retype(main: Operation, elements: Mapping[Value, str]) -> None:

@@ -12,7 +12,8 @@ MAX_RANGED = 2**30
 MAX_PADDING = (
     64  # times the room that a call needs, when bounds are carried over from earlier calls
 )
-LEAST_CAPACITY = 256  # rows of a cache
+CAPACITIES = 256, 1024  # rows of a cache, after which it doubles
+SMALL_CACHES = 2**24  # elements in all, up to which they skip the first capacity and its program
 LEAP, MOST_LEAPT = 4, 256  # times an outgrown bound, and up to what size, for a call that waits
 
 
@@ -26,9 +27,13 @@ class Axis(NamedTuple):
     """What the graph says of one of a call's sizes."""
 
     name: str | None = None  # if it is symbolic
-    is_cache: bool = False  # whether rows are appended along it
+    row: int = 0  # the elements in one of the rows that are appended along it, if any are
     is_pinned: bool = False  # whether an operator has turned out to need its exact size
     is_tokens: bool = False  # whether it is the last axis of whole numbers for each item of a batch
+
+    @property
+    def is_cache(self) -> bool:
+        return self.row > 0
 
 
 def _power_of_two(size: int) -> int:
@@ -41,8 +46,11 @@ def rounded(size: int) -> int:
     return power * 3 // 4 if power > 256 and size <= power * 3 // 4 else power
 
 
-def capacity(size: int) -> int:
-    return LEAST_CAPACITY if size <= LEAST_CAPACITY else max(_power_of_two(size), 1024)
+def capacity(size: int, row: int) -> int:
+    least, usual = CAPACITIES
+    return (
+        least if size <= least and row * usual > SMALL_CACHES else max(_power_of_two(size), usual)
+    )
 
 
 def exact(operands: tuple[Operand, ...], sizes: tuple[int, ...]) -> Request:
@@ -97,7 +105,7 @@ def _of_decoder(sizes: Sequence[int], axes: Sequence[Axis]) -> dict[int, int]:
     past = max(size for size, axis in zip(sizes, axes, strict=True) if axis.is_cache)
     tokens = {at: sizes[at] for at, axis in enumerate(axes) if axis.is_tokens}
     new = min(tokens.values(), default=1)
-    room = capacity(past + (rounded(new) if past else new))
+    room = capacity(past + (rounded(new) if past else new), sum(axis.row for axis in axes))
     bounds = {at: room for at, axis in enumerate(axes) if axis.is_cache and axis.name}
     bounds |= {at: room for at, size in tokens.items() if size == past + new > 1}
     return bounds | {at: rounded(new) for at, size in tokens.items() if past and size == new}

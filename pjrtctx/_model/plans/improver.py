@@ -18,7 +18,7 @@ from pjrtctx._types.errors import CompileError, Error
 START_SECONDS, NODE_SECONDS = 0.7, 0.001
 LOADING = 0.1  # of the time that a compile takes, for a program that is in the cache
 STAKE = 0.25  # of a compile's time that it must have saved, since it runs beside the calls
-DECODER = 0.1  # of that stake for a stage with a cache, which is sure to be called again
+DECODER = 0.1  # of that stake for a decoder's tokens, of which more are sure to come
 GROWTH = 1.5  # of that stake with each further program, so that a stage's compiles come to an end
 RANGED = 0.8  # of what an exact program saves
 LOOKS = 0.02, 1  # the least and the most seconds of calls between two looks
@@ -101,6 +101,8 @@ class Improver:
     def _best(self, visits: Sequence[Visit]) -> tuple[Request, float] | None:
         library, best = self._library, None
         visits = [each for each in visits if each.outside or each.compiled]
+        if library.step.appends:  # its sizes will have moved on before a tighter program is ready
+            visits = [each for each in visits if not (each.fit and each.fit.request.is_ranged)]
         spread = 1 + self.forgotten / (sum(each.outside for each in visits) or 1)
         guess = START_SECONDS + NODE_SECONDS * len(library.step.graph.nodes)
         compiling = self._stake * max(
@@ -118,6 +120,7 @@ class Improver:
                 saved = sum(_saving(each, request) for each in served)
                 saved *= spread if request.is_ranged else 1
                 known = library.cost_of(request)
+                saved *= DECODER if not known and library.is_prompt(anchor.call) else 1
                 cost = compiling if not known else LOADING * known if anchor.fit else 0
                 if saved > cost and (best is None or saved - cost > best[0]):
                     best = saved - cost, request, saved

@@ -106,6 +106,12 @@ class Library:
         is_quickest, known = self._setting.policy is Policy.QUICKEST, self._known(call)
         return is_quickest and any(x.is_stated and x.terms(call.sizes) is not None for x in known)
 
+    def is_prompt(self, call: Request) -> bool:
+        if not self.step.appends:
+            return False
+        pairs = zip(call.sizes, self._axes(call), strict=True)
+        return min((size for size, axis in pairs if axis.is_tokens), default=1) > 1
+
     def call(self, inputs: Sequence[Any]) -> Request:
         operands, sizes, keys = [], list[int](), self.step.keys
         for at, x in enumerate(inputs):
@@ -264,10 +270,12 @@ class Library:
             if operand.role != "array":
                 axes += [Axis()] * operand.size_count
                 continue
+            shape = call.sizes[len(axes) : len(axes) + rank]
             for axis, size in enumerate(declared if len(declared) == rank else ["?"] * rank):
                 name = size if isinstance(size, str) else None
                 is_tokens = bool(name) and (rank, axis) == (2, 1) and operand.dtype.kind in "iub"
-                axes.append(Axis(name, (at, axis) in caches, False, is_tokens))
+                row = max(math.prod(shape[:axis] + shape[axis + 1 :]), 1)
+                axes.append(Axis(name, row * ((at, axis) in caches), False, is_tokens))
         pinned = {
             at
             for each in self._known(call)

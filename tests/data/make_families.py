@@ -1,4 +1,7 @@
-"""Runs ONNX Runtime's model builder on small random models. Usage: families.py FOLDER [FAMILY…]"""
+"""Runs ONNX Runtime's model builder on small random models.
+
+Usage: make_families.py FOLDER [FAMILY…]. It needs onnxruntime-genai.
+"""
 
 import sys
 from pathlib import Path
@@ -7,11 +10,12 @@ from unittest import mock
 import torch
 import transformers
 from onnxruntime_genai.models import builder
-from onnxruntime_genai.models.builder import Model
+from onnxruntime_genai.models.builder import Gemma3Model, Model
+from safetensors.torch import load_file, save_file
 
 SIZES = {
     **{"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16},
+    **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32},
     **{"max_position_embeddings": 128, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0},
     "initializer_range": 0.1,
 }
@@ -19,7 +23,7 @@ WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_atte
 EXPERTS = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2}
 LINEAR = {
     "layer_types": ["linear_attention", "full_attention"],
-    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
     **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
     "rope_parameters": {
         **{"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
@@ -36,7 +40,7 @@ FAMILIES = {
     "gemma3_text": WINDOWED | {"num_hidden_layers": 6, "layer_types": None},
     "gemma4": {
         **{"num_hidden_layers": 4, "layer_types": WINDOWED["layer_types"] * 2, "sliding_window": 8},
-        **{"num_kv_shared_layers": 2, "global_head_dim": 32, "hidden_size_per_layer_input": 32},
+        **{"num_kv_shared_layers": 2, "global_head_dim": 64, "hidden_size_per_layer_input": 32},
         "vocab_size_per_layer_input": 256,
     },
     "gpt_oss": WINDOWED | EXPERTS,
@@ -58,6 +62,16 @@ WITH_PICTURES = {"gemma4": None, "qwen3_5": {"depth": 1, "hidden_size": 32, "num
 WITH_PICTURES["qwen3_5_moe"] = WITH_PICTURES["qwen3_5"]
 
 
+def add_experts_in_mxfp4(path: Path) -> None:
+    """The builder reads gpt-oss's experts only in the form that they were published in."""
+    tensors = load_file(path)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, k, n = tensors[name].shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.full((experts, n, k // 32), 122, dtype=torch.uint8)
+    save_file(tensors, path)
+
+
 def build(folder: Path, family: str) -> None:
     torch.manual_seed(0)
     settings, kind = SIZES | FAMILIES[family], transformers.AutoModelForCausalLM
@@ -69,6 +83,8 @@ def build(folder: Path, family: str) -> None:
         folder / family / "source",
     )
     kind.from_config(config).save_pretrained(source)
+    if family == "gpt_oss":
+        add_experts_in_mxfp4(source / "model.safetensors")
     for precision in ("fp32", "int4"):
         output, cache = str(folder / family / precision), str(folder / "cache")
         given = None, str(source), output, precision, "cpu", cache
@@ -77,6 +93,14 @@ def build(folder: Path, family: str) -> None:
             mock.patch.object(transformers.AutoTokenizer, "from_pretrained"),
             mock.patch.object(Model, "make_genai_config"),
             mock.patch.object(Model, "save_processing"),
+            # The builder predates the way in which transformers describes Gemma's layers.
+            mock.patch.object(Gemma3Model, "make_rope_init"),
+            mock.patch.object(
+                transformers.Gemma3TextConfig, "rope_local_base_freq", 1e4, create=True
+            ),
+            mock.patch.object(
+                transformers.Gemma4TextConfig, "allow_global_per_layer_attribute_access", True
+            ),
         ):
             options = builder.parse_extra_options(*given, ["exclude_embeds=false"])
             builder.create_model(*given, **options)
