@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from support import REPOSITORY, floats
@@ -13,6 +14,15 @@ from pjrtctx.onnx import InferenceSession
 FOLDER = Path(os.environ.get("FAMILIES", REPOSITORY / "tests/data/families"))
 NAMES = sorted(str(each.parent.relative_to(FOLDER)) for each in FOLDER.rglob("model.onnx"))
 WINDOW = 8
+
+
+def without_rounding(path):
+    """A row that rounds the other way near a tie could send a token to another expert."""
+    model = onnx.load(path)
+    for each in (each for node in model.graph.node for each in node.attribute):
+        if each.name == "accuracy_level":
+            each.i = 0
+    return model.SerializeToString()
 
 
 def empty_state(spec):
@@ -36,8 +46,8 @@ def inputs(specs, past, length):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_family_decodes_as_in_onnx_runtime(accelerator_or_cpu, executor, name):
     provider = f"{accelerator_or_cpu.target.upper()}ExecutionProvider", {"use_tf32": 0}
-    ours = InferenceSession(FOLDER / name / "model.onnx", providers=[provider])
-    peer = onnxruntime.InferenceSession(FOLDER / name / "model.onnx")
+    model = without_rounding(FOLDER / name / "model.onnx")
+    ours, peer = InferenceSession(model, providers=[provider]), onnxruntime.InferenceSession(model)
     specs, past = peer.get_inputs(), 0
     empty = {spec.name: empty_state(spec) for spec in specs if spec.name.startswith("past")}
     key = {name.partition(".")[2]: name for name in empty}
@@ -49,7 +59,13 @@ def test_a_family_decodes_as_in_onnx_runtime(accelerator_or_cpu, executor, name)
             scores, *present = session.run(None, inputs(specs, past, length) | states[session])
             states[session] = dict(zip(names, present, strict=True))
             logits.append(scores)
-        # Rows of 8 bits round differently where they lie near a tie, and a GPU leaves them exact.
-        tolerance = 5e-2 if "int4" in name else 1e-4
-        np.testing.assert_allclose(*logits, atol=tolerance * abs(logits[1]).max())
+        np.testing.assert_allclose(*logits, atol=1e-4 * abs(logits[1]).max())
         past += length
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", NAMES)
+def test_a_family_decodes_without_our_kernels(cpu, as_for_cuda, monkeypatch, name):
+    monkeypatch.setenv("PJRTCTX_EXECUTOR", "compiled")
+    monkeypatch.setattr("pjrtctx._runtime.compiler.INSTRUCTION_SET", None)
+    test_a_family_decodes_as_in_onnx_runtime(cpu, "compiled", name)
