@@ -20,13 +20,16 @@ SIZES = {
     "initializer_range": 0.1,
 }
 WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+GLOBAL_HEADS = {"global_head_dim": 64, "num_global_key_value_heads": 1}
 EXPERTS = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2}
+ROTATION = {"rope_type": "default", "rope_theta": 1e4}
 LINEAR = {
     "layer_types": ["linear_attention", "full_attention"],
     **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
     **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
     "rope_parameters": {
-        **{"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
+        **ROTATION,
+        "partial_rotary_factor": 0.5,
         **{"mrope_section": [3, 3, 2], "mrope_interleaved": True},
     },
 }
@@ -38,11 +41,7 @@ FAMILIES = {
     "mistral": {"sliding_window": 8},
     "gemma2": WINDOWED,
     "gemma3_text": WINDOWED | {"num_hidden_layers": 6, "layer_types": None},
-    "gemma4": {
-        **{"num_hidden_layers": 4, "layer_types": WINDOWED["layer_types"] * 2, "sliding_window": 8},
-        **{"num_kv_shared_layers": 2, "global_head_dim": 64, "hidden_size_per_layer_input": 32},
-        "vocab_size_per_layer_input": 256,
-    },
+    "gemma4_unified": WINDOWED | GLOBAL_HEADS,
     "gpt_oss": WINDOWED | EXPERTS,
     "granitemoehybrid": EXPERTS
     | {"layer_types": ["attention"] * 2, "shared_intermediate_size": 64},
@@ -53,13 +52,18 @@ FAMILIES = {
         "num_dense_layers": 1,
         "moe_intermediate_size": 64,
     },
+    "qwen2_5_vl": {"rope_parameters": {**ROTATION, "mrope_section": [4, 6, 6]}},
+    "qwen3_vl": {"rope_parameters": {**ROTATION, "mrope_section": [6, 5, 5]}},
     "qwen3_5": LINEAR,
     "qwen3_5_moe": LINEAR
     | EXPERTS
     | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
 }
-WITH_PICTURES = {"gemma4": None, "qwen3_5": {"depth": 1, "hidden_size": 32, "num_heads": 2}}
-WITH_PICTURES["qwen3_5_moe"] = WITH_PICTURES["qwen3_5"]
+EYES = {"depth": 1, "hidden_size": 32, "num_heads": 2}
+WITH_PICTURES = {
+    "gemma4_unified": None,
+    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), EYES),
+}
 
 
 def add_experts_in_mxfp4(path: Path) -> None:
@@ -77,6 +81,7 @@ def build(folder: Path, family: str) -> None:
     settings, kind = SIZES | FAMILIES[family], transformers.AutoModelForCausalLM
     if family in WITH_PICTURES:
         settings = {"text_config": settings, "vision_config": WITH_PICTURES[family]}
+        settings |= GLOBAL_HEADS if family == "gemma4_unified" else {}  # where the builder looks
         kind = transformers.AutoModelForImageTextToText
     config, source = (
         transformers.AutoConfig.for_model(family, **settings),
@@ -99,7 +104,7 @@ def build(folder: Path, family: str) -> None:
                 transformers.Gemma3TextConfig, "rope_local_base_freq", 1e4, create=True
             ),
             mock.patch.object(
-                transformers.Gemma4TextConfig, "allow_global_per_layer_attribute_access", True
+                transformers.PretrainedConfig, "allow_global_per_layer_attribute_access", True
             ),
         ):
             options = builder.parse_extra_options(*given, ["exclude_embeds=false"])
