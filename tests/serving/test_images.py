@@ -159,7 +159,7 @@ def test_without_jax_the_probe_and_the_doctor_pass(path, tmp_path, small):
     flags = "--xla_cpu_enable_fast_math=false"
     answer, step = small[0](code, path, PJRTCTX_CACHE_DIR=tmp_path, XLA_FLAGS=flags).splitlines()
     assert answer == "True"
-    assert "'passed': True, 'detail': 'not installed" in step
+    assert "no program was tried', 'passed': True" in step
 
 
 def test_a_cache_that_cannot_be_read_or_cleared_says_so(tmp_path, monkeypatch):
