@@ -78,7 +78,7 @@ def test_neon_under_qemu(kernels):
     level = "-O3" if WHOLE else "-O1"  # which builds faster
     flags = level, "-ffp-contract=fast", "-fno-math-errno", "-static", "-DSERVER", f"-I{kernels}"
     subprocess.run(
-        ["aarch64-linux-gnu-gcc", *flags, *sources, "-o", kernels / "server"], check=True
+        ["aarch64-linux-gnu-gcc", *flags, *sources, "-lm", "-o", kernels / "server"], check=True
     )
     run_tests(
         kernels, "local", 4, HERE / "remote.c", KERNEL_SERVER=f"qemu-aarch64 {kernels}/server"
