@@ -70,17 +70,18 @@ static void *send_call(int64_t kernel, FFI_CallFrame *frame) {
 }
 
 #define SENDER(n) static void *send_##n(FFI_CallFrame *frame) { return send_call(n, frame); }
-SENDER(0) SENDER(1) SENDER(2) SENDER(3) SENDER(4) SENDER(5) SENDER(6) SENDER(7)
+SENDER(0) SENDER(1) SENDER(2) SENDER(3) SENDER(4) SENDER(5) SENDER(6)
 
-extern const InstructionSet local; /* the same kernels, of which only the names are used */
+extern const InstructionSet local; /* the same kernels for this processor */
 static Export exports[32];
 const InstructionSet emulated = {"remote", 8, exports};
 
 __attribute__((constructor)) static void list_exports(void) {
-  void *(*senders[])(FFI_CallFrame *) = {send_0, send_1, send_2, send_3, send_4, send_5, send_6, send_7};
+  void *(*senders[])(FFI_CallFrame *) = {send_0, send_1, send_2, send_3, send_4, send_5, send_6};
   for (int n = 0; local.exports[n].name; n++) {
     exports[n] = local.exports[n];
-    if (exports[n].handler) exports[n].handler = senders[n];
+    /* The last ones, in copies.h, are called without shapes and with addresses, so they stay here. */
+    if (exports[n].handler && n < (int)(sizeof senders / sizeof *senders)) exports[n].handler = senders[n];
   }
 }
 #endif
