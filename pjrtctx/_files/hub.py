@@ -63,6 +63,7 @@ def fetch_beside(folder: Path, name: str) -> None:
 class _Repository:
     def __init__(self, name: str, kind: str, revision: str) -> None:
         self._name, self._kind, self._revision = name, kind, revision
+        self._where: Any = {"repo_type": kind, "revision": revision}
         self._is_offline = False
 
     def get(self, name: str, is_model: bool) -> Path:
@@ -92,8 +93,7 @@ class _Repository:
     def _file(self, path: PurePosixPath) -> Path:
         import huggingface_hub
 
-        where: Any = {"repo_type": self._kind, "revision": self._revision}
-        file = Path(huggingface_hub.hf_hub_download(self._name, str(path), **where))
+        file = Path(huggingface_hub.hf_hub_download(self._name, str(path), **self._where))
         pinned = f"{self._kind}s/{self._name}@{file.parents[len(path.parts) - 1].name}"
         _remote_folders[file.parent] = [*pinned.split("/"), *path.parts[:-1]]
         return file
@@ -103,15 +103,16 @@ class _Repository:
         import huggingface_hub
         from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
-        where: Any = {"repo_type": self._kind, "revision": self._revision}
         try:
-            about: Any = huggingface_hub.repo_info(self._name, **where)
+            about: Any = huggingface_hub.repo_info(self._name, **self._where)
             return sorted(PurePosixPath(each.rfilename) for each in about.siblings or ())
         except (RepositoryNotFoundError, RevisionNotFoundError):
             raise
         except Exception:
             self._is_offline = True
-        cached = Path(huggingface_hub.snapshot_download(self._name, local_files_only=True, **where))
+        cached = Path(
+            huggingface_hub.snapshot_download(self._name, local_files_only=True, **self._where)
+        )
         files = (each.relative_to(cached) for each in cached.rglob("*") if each.is_file())
         return sorted(PurePosixPath(each.as_posix()) for each in files)
 

@@ -35,7 +35,7 @@ def compare(model: Model, feed: Mapping[str, Any], calls: int) -> dict[str, Any]
     """The two take turns, for about `calls` calls each. The times are medians."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     runtime, loader = import_module("onnxruntime"), model._runner.loader
-    require(model)
+    require(model)  # again, since under the launcher that import gives pjrtctx
     options = runtime.SessionOptions()
     options.log_severity_level = 3
     if (threads := loader.backend.threads or "").isdecimal():

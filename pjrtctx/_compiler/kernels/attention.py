@@ -20,8 +20,6 @@ from pjrtctx._types.errors import CompileError
 FEW_QUERIES = 5  # attention.h has the same number
 MAX_BETWEEN = 40  # operations from the scores to the second matmul
 
-_TYPES = {"f32": "FLOAT32", "f16": "FLOAT16", "bf16": "BFLOAT16"}
-
 
 class _Second(NamedTuple):
     op: Operation
@@ -70,7 +68,7 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
                 f"{name}_{key}": n for key, n in zip(names, (view.start, *strides), strict=False)
             }
         fields |= {"group": group, "k_scale": bits(keys.view.scale)}
-        fields["type"] = _TYPES[str(keys.view.base.type.element_type)]
+        fields["type"] = call.FLOAT_TYPES[str(keys.view.base.type.element_type)]
         operands = [each.view.base for each in (queries, keys, values)]
         type = ir.RankedTensorType.get([items // heads, m, heads, size], ir.F32Type.get())
         result = call.create("attention", fields, operands, fused, [type], spans)
@@ -95,9 +93,16 @@ def rewrite_limited(op: Operation, constants: ConstantAnalysis) -> None:
         f"tensor<{items}x{m}x{heads}x{size}xf32>",
     ]
     types = [str(each.type) for each in (k, v, limits, sinks, op.result)]
-    if types != wanted or kind not in _TYPES or not arrays.has_type(q, "f32") or heads % shared:
+    if (
+        types != wanted
+        or kind not in call.FLOAT_TYPES
+        or not arrays.has_type(q, "f32")
+        or heads % shared
+    ):
         raise CompileError(f"the custom call name {parameters.LIMITED_ATTENTION} is reserved")
-    fields = parameters.limited_attention(q.type.shape, k.type.shape, size) | {"type": _TYPES[kind]}
+    fields = parameters.limited_attention(q.type.shape, k.type.shape, size) | {
+        "type": call.FLOAT_TYPES[kind]
+    }
     with mlir.rewriting(op.result) as redirect:
         q, sizes = live.unmasked(q, [0, 1])
         spans = [Span(items, sizes.get(0)), Span(m, sizes.get(1)), Span(n)]

@@ -14,8 +14,6 @@ from pjrtctx._kernels.native import PANEL_WIDTH
 from pjrtctx._kernels.parameters import BLOCK_MATMULS
 from pjrtctx._types.errors import CompileError
 
-_SCALES = {"f32": "FLOAT32", "bf16": "BFLOAT16", "f16": "FLOAT16"}
-
 
 def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
     if (name := mlir.target(op)) not in BLOCK_MATMULS:
@@ -43,7 +41,7 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
     _, height, width = (span.room for span in [*spans, *[Span(1)] * 3][:3])
     fields = parameters.product(1, int(arrays.nbytes(a)) // (4 * k), n, k, height, width)
     fields |= parameters.blocks(k, length, count, bool(zeros), rounds=BLOCK_MATMULS.index(name))
-    fields["scale_type"] = _SCALES[str(scales.type.element_type)]
+    fields["scale_type"] = call.FLOAT_TYPES[str(scales.type.element_type)]
     operands = [a, *packed, middle][:4]
     call.replace(op.result, "matmul", fields, operands, spans=spans)
     call.detach(op)
@@ -51,5 +49,5 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
 
 def _narrowest(scales: Value) -> Value:
     op = mlir.producer(arrays.unreshaped(scales), "stablehlo.convert")
-    is_widened = op and arrays.has_type(op.operands[0], *_SCALES)
+    is_widened = op and arrays.has_type(op.operands[0], *call.FLOAT_TYPES)
     return arrays.reshape(op.operands[0], scales.type.shape) if op and is_widened else scales

@@ -12,6 +12,8 @@ from pjrtctx._compiler.kernels.live import Span
 from pjrtctx._kernels.native import RESERVED_PREFIX, Fields, struct
 from pjrtctx._kernels.parameters import epilogue as encoded_epilogue
 
+FLOAT_TYPES = {"f32": "FLOAT32", "f16": "FLOAT16", "bf16": "BFLOAT16"}  # as matmul.h names them
+
 
 def replace(
     result: Value,

@@ -1,7 +1,7 @@
 """Matrix products. NumPy's BLAS is never used, because its threads spin."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from string import ascii_letters
@@ -122,11 +122,16 @@ def block_matmuls(
 def limited_attention(q: Any, k: Any, v: Any, limits: Array, sinks: Array) -> Array:
     """Each query sees the keys from its first limit up to its second. See attention.h."""
     operands = [dense(np.asarray(each)) for each in (q, k, v, limits, sinks)]
-    fields = parameters.limited_attention(q.shape, k.shape, v.shape[3])
-    numbers = encoded(struct("attention", **fields, type=packing.type_of(k)))
+    fields = _attention_fields(q.shape, k.shape, v.shape[3], packing.type_of(k))
     out = np.empty((*q.shape[:3], v.shape[3]), FLOAT32)
-    launcher("attention", numbers, *operands)(out, NO_STEPS, ())
+    launcher("attention", fields, *operands)(out, NO_STEPS, ())
     return out
+
+
+@lru_cache(MAX_REMEMBERED)
+def _attention_fields(queries: Sequence[int], keys: Sequence[int], size: int, kind: str) -> bytes:
+    fields = parameters.limited_attention(queries, keys, size)
+    return encoded(struct("attention", **fields, type=kind))
 
 
 def einsum(equation: str, *operands: Any) -> Any:

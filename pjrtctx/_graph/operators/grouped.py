@@ -159,12 +159,8 @@ def group_query_attention(
     if sliding_window_cache:  # from here on, positions count from its first row
         room = past_k.shape[2]
         first, later = (_oldest(each, room, local_window_size) for each in (starts, ends))
-        count, starts, ends, positions = (
-            room + length,
-            starts - first,
-            ends - first,
-            positions - first,
-        )
+        count = room + length
+        starts, ends, positions = starts - first, ends - first, positions - first
         if bias is not None:
             items, heads, rows, columns = jnp.indices([*bias.shape[:3], count])
             columns = jnp.minimum(first[:, None, None] + columns, sizes.value(total - 1))
@@ -174,9 +170,8 @@ def group_query_attention(
         """Returns the new cache, and the rows to attend to."""
         coding = _Coding.of(past, scale, kind, kv_cache_bit_width, kv_num_heads)
         whole = _appended(past, coding.encoded(new, past), starts, count)
-        return _slid(whole, later - first, room) if sliding_window_cache else whole, coding.decoded(
-            whole
-        )
+        present = _slid(whole, later - first, room) if sliding_window_cache else whole
+        return present, coding.decoded(whole)
 
     present_k, k = updated(past_k, k, k_scale, k_quant_type)
     present_v, v = updated(past_v, v, v_scale, v_quant_type)

@@ -93,9 +93,8 @@ class Step:
 
     def _caches(self) -> Iterator[tuple[str, str, int]]:
         for node in self.graph.nodes:
-            if node.kind == "GroupQueryAttention" and not node.attributes.get(
-                "sliding_window_cache"
-            ):
+            slides = node.attributes.get("sliding_window_cache")  # and so never grows
+            if node.kind == "GroupQueryAttention" and not slides:
                 yield from zip(node.inputs[3:5], node.outputs[1:3], (2, 2), strict=False)
             elif node.kind == "Append" and node.domain == OWN:
                 yield node.inputs[0], node.outputs[0], node.attributes["axis"]
