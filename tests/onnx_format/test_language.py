@@ -154,6 +154,20 @@ def test_long_runs_of_keys_are_skipped_and_split(agrees, written, options, later
     agrees(path, *steps(path, np.zeros((1, 2, 0, 16), "f4"), [700, 1, 3, 1, 130, 5]))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "items", "complaint"), [("float32", 1, "seqlens_k"), ("int8", 2, "do not suit")]
+)
+def test_attention_refuses_what_its_kernel_would_misread(
+    cpu, executor, written, dtype, items, complaint
+):
+    kind, cache = dtype.removesuffix("32"), np.zeros((2, 2, 3, 16), dtype)
+    text = f"""g (float[2, 1, 128] x, {kind}[2, 2, 3, 16] past, int32[m] last, int32 total) => (float[] y) {{
+        y, k, v = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(x, , , past, past, last, total)
+    }}"""
+    with pytest.raises(Error, match=complaint):
+        cpu.load(written(text)).run(floats(2, 1, 128), cache, np.int32([3] * items), np.int32(4))
+
+
 def experts(written, options, later="", bits=(4, 4), blocks=(2, 4), swapped=False):
     text = f"""g (float[n, 64] x, float[n, 6] r, float[n, 6] shares) => (float[] y) {{
         y = com.microsoft.QMoE<k = 2, activation_type = "swiglu", swiglu_fusion = 1, {options}>(x, r, a, b, c, d, e, f{later})

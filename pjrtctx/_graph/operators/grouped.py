@@ -13,7 +13,7 @@ from pjrtctx._graph.operators.normalization import rms_norm
 from pjrtctx._graph.operators.packed import unpacked
 from pjrtctx._graph.operators.rotary import angles, rotated
 from pjrtctx._graph.operators.shapes import append
-from pjrtctx._graph.operators.table import MICROSOFT, Context, operator, refuse
+from pjrtctx._graph.operators.table import MICROSOFT, Context, operator, refuse, require_shape
 from pjrtctx._graph.values import Known, Value
 from pjrtctx._graph.varying import sizes
 from pjrtctx._graph.varying.sizes import Dim
@@ -89,6 +89,18 @@ def _heads(q: Value, k: Value, v: Value, count: int, shared: int) -> list[Value]
         refuse(keys_of_another_length_than_its_queries=int(k.shape[1] != 0))
         k, v = (jnp.zeros((q.shape[0], 0, x.shape[2]), x.dtype) for x in (k, v))
     return [split_heads(q, count), split_heads(k, shared), split_heads(v, shared)]
+
+
+def _check_fit(q: Value, k: Value, v: Value, ends: Value, shared: int) -> None:
+    """The kernel takes these shapes and types on trust."""
+    batch, heads, _, size = q.shape
+    require_shape("seqlens_k", ends, [batch, 1])
+    require_shape("key cache", k, [batch, shared, k.shape[2], size])
+    require_shape("value cache", v, [batch, shared, k.shape[2], v.shape[3]])
+    if heads % shared:
+        raise ValueError("its num_heads is not a multiple of its kv_num_heads")
+    if k.dtype != v.dtype or (k.dtype != q.dtype and k.dtype.name not in ("float16", "bfloat16")):
+        raise ValueError(f"its caches of {k.dtype} and {v.dtype} do not suit queries of {q.dtype}")
 
 
 @operator("GroupQueryAttention", MICROSOFT)
@@ -175,6 +187,7 @@ def group_query_attention(
 
     present_k, k = updated(past_k, k, k_scale, k_quant_type)
     present_v, v = updated(past_v, v, v_scale, v_quant_type)
+    _check_fit(q, k, v, ends, kv_num_heads)
     highs = positions + 1 if causal else ends + 0 * positions
     lows = positions + 1 - local_window_size if local_window_size >= 0 else 0 * positions
     is_plain = bias is None and not softcap and not qk_output and ranges.padded(q).size
