@@ -4,6 +4,7 @@
    The calling thread always works too, and waits only for tasks that have begun, so a busy machine
    slows a kernel but never blocks it. No lock is taken unless a worker sleeps. */
 #ifndef _WIN32
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -18,6 +19,7 @@
    of a program, XLA's own threads may want the core. Between the interpreter's, only Python runs. */
 #define LINGER_NANOSECONDS 20000
 #define INTERPRETER_NANOSECONDS 500000
+#define MOVE_NANOSECONDS 500000 /* between two moves of a worker, in case every core is taken */
 
 /* Each thread starts on its own share of the tasks. It then meets the same part of an image in
    one layer after another, and finds it in its cache. */
@@ -38,6 +40,7 @@ typedef struct Job {
 typedef struct {
   _Alignas(64) _Atomic(Share *) offer; /* NULL while it is free, and TAKEN while it works */
   atomic_bool is_asleep, is_started;
+  atomic_int callers_core;
   pthread_mutex_t lock;
   pthread_cond_t wake;
 } Worker;
@@ -55,6 +58,32 @@ static void relax(int spins) {
 #endif
 }
 
+#ifdef __linux__
+/* Linux often wakes a worker on its caller's core, and then leaves it there for milliseconds. */
+static void leave_core(int core) {
+  static _Thread_local int64_t last;
+  cpu_set_t all, others;
+  if (core < 0 || sched_getcpu() != core || nanoseconds() - last < MOVE_NANOSECONDS) return;
+  last = nanoseconds();
+  if (sched_getaffinity(0, sizeof all, &all)) return;
+  others = all;
+  CPU_CLR(core, &others);
+  if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof all, &all);
+}
+#else
+#define sched_getcpu() 0
+#define leave_core(core)
+#endif
+
+/* A worker that never came may be waiting for this core. So may another program, for much longer. */
+static void give_way(void) {
+  static _Thread_local int64_t next;
+  const int64_t start = nanoseconds();
+  if (start < next) return;
+  sched_yield();
+  next = start + 50 * (nanoseconds() - start);
+}
+
 static void work(Job *job, int64_t place) {
   for (int64_t turn = 0; turn < job->threads; turn++) {
     Share *share = &job->shares[(place + turn) % job->threads];
@@ -70,11 +99,13 @@ static void wait_for_offer(Worker *worker) {
       if (!worker->offer) pthread_cond_wait(&worker->wake, &worker->lock);
       worker->is_asleep = false;
       pthread_mutex_unlock(&worker->lock);
+      leave_core(worker->callers_core);
       since = nanoseconds();
     }
 }
 
 static bool take_offer(Worker *worker) {
+  leave_core(worker->callers_core);
   Share *share = worker->offer;
   if (!share || !atomic_compare_exchange_strong(&worker->offer, &share, TAKEN)) return false;
   work(share->job, share->place);
@@ -132,6 +163,7 @@ static void start(FFI_CallFrame *frame, Worker *worker) {
 
 static bool offer(FFI_CallFrame *frame, Worker *worker, Share *share) {
   if (!atomic_compare_exchange_strong(&worker->offer, &(Share *){NULL}, share)) return false;
+  atomic_store_explicit(&worker->callers_core, sched_getcpu(), memory_order_relaxed);
   if (!worker->is_started && !atomic_exchange(&worker->is_started, true)) start(frame, worker);
   if (worker->is_asleep) {
     pthread_mutex_lock(&worker->lock);
@@ -177,6 +209,7 @@ void parallel_for(FFI_CallFrame *frame, int64_t threads, int64_t count,
   for (int64_t place = 1; place < team; place++)
     if (!atomic_compare_exchange_strong(&helpers[place]->offer, &(Share *){&job.shares[place]}, NULL))
       for (int spins = 0; !job.shares[place].is_done; spins++) relax(spins);
+    else give_way();
   callers--;
 }
 
