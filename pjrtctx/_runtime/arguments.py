@@ -1,6 +1,7 @@
 """Turns what a caller passed into what a launcher takes, or says what is wrong with it."""
 
 import cmath
+from functools import lru_cache
 from typing import Any
 
 import ml_dtypes
@@ -11,7 +12,7 @@ from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._drivers.device import Device
 from pjrtctx._types.dtypes import BY_DTYPE, Array, DType
 from pjrtctx._types.errors import ArgumentError
-from pjrtctx._types.spec import ANY_RANK, TensorSpec, describe
+from pjrtctx._types.spec import ANY_RANK, Shape, TensorSpec, describe
 
 SCALARS = (bool, int, float, complex)
 
@@ -58,7 +59,7 @@ def convert(value: Any, spec: TensorSpec, device: Device) -> Buffer | Array:
 def checked(value: Any, spec: TensorSpec, device: Device) -> Buffer | Array:
     """Does what `convert` does, but leaves a Buffer its padding."""
     is_plain = type(value) is np.ndarray and value.dtype is spec.dtype and value.flags.carray
-    if is_plain and fits(value.shape, spec):
+    if is_plain and fits(value.shape, spec.shape):
         return value  # type: ignore[no-any-return]
     what = f"argument {spec.name!r}"
     if not isinstance(value, Buffer):
@@ -86,7 +87,7 @@ def on_host(value: Any, spec: TensorSpec, what: str) -> Array:
 
 
 def _check_type(value: Buffer | Array, spec: TensorSpec, what: str) -> None:
-    if value.dtype != spec.dtype or not fits(value.shape, spec):
+    if value.dtype != spec.dtype or not fits(value.shape, spec.shape):
         remedy = "; nothing is cast for you, so use .astype" if value.dtype != spec.dtype else ""
         raise ArgumentError(
             f"{what} must be {describe(spec.shape, spec.dtype)}, "
@@ -94,12 +95,13 @@ def _check_type(value: Buffer | Array, spec: TensorSpec, what: str) -> None:
         )
 
 
-def fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
-    if spec.shape == ANY_RANK:
+@lru_cache(256)  # since a decoder asks the same for each of its caches
+def fits(shape: tuple[int, ...], declared: Shape) -> bool:
+    if declared == ANY_RANK:
         return True
-    return len(shape) == len(spec.shape) and all(
+    return len(shape) == len(declared) and all(
         size == wanted or isinstance(wanted, str)
-        for size, wanted in zip(shape, spec.shape, strict=True)
+        for size, wanted in zip(shape, declared, strict=True)
     )
 
 

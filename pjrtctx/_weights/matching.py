@@ -53,7 +53,7 @@ def match(
 
 
 def fits(tensor: Tensor, spec: TensorSpec) -> bool:
-    return tensor.dtype == spec.dtype and arguments.fits(tensor.shape, spec)
+    return tensor.dtype == spec.dtype and arguments.fits(tensor.shape, spec.shape)
 
 
 def typed_as(tensor: Tensor, spec: TensorSpec) -> Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from oracles import onnxruntime
-from support import executables, floats
+from support import executables, floats, wait_for_background
 
 import pjrtctx.onnx
 
@@ -106,6 +106,18 @@ def test_a_donated_cache_is_updated_in_place_and_read_where_it_lies(cpu, decoder
     (program,) = model._runner.programs()
     assert len(addresses) == 1
     assert summary(program.program)["temp_size_in_bytes"] < 2 * 5000 * 16 * 4
+
+
+def test_a_stored_program_for_tokens_is_loaded_during_the_first_prompt(cpu, decoder, monkeypatch):
+    path, cache = decoder(BY_GROUPS), [floats(1, 2, 9, 16)] * 2
+    token = I64([[7]]), np.ones((1, 10), I64), *cache
+    wanted = cpu.load(path).run(*token)
+    monkeypatch.delenv("PJRTCTX_EXECUTOR")
+    model = cpu.load(path)
+    model.run(np.ones((1, 9), I64), np.ones((1, 9), I64), *(each[:, :, :0] for each in cache))
+    wait_for_background()
+    np.testing.assert_array_equal(model.run(*token)[0], wanted[0])
+    assert model._runner.plan.steps[0].how == "a program with ranges"
 
 
 def test_a_cache_of_fixed_size_is_shared_through_a_binding(decoder):

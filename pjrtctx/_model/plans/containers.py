@@ -27,7 +27,7 @@ def given(value: Any, declared: str, spec: TensorSpec) -> Any:
         return found
     if declared == "tensor(string)":
         array = np.asarray(value, object)
-        if not arguments.fits(array.shape, spec):
+        if not arguments.fits(array.shape, spec.shape):
             raise ArgumentError(
                 f"{what} must have the shape {list(spec.shape)}, not {list(array.shape)}"
             )

@@ -39,7 +39,8 @@ class Improver:
         self._library, self._visits, self._cut = library, visits, cut
         self._looking, self._failed = dict[int, object](), set[Request]()
         self._stake, self._interval = STAKE * (DECODER if library.step.appends else 1), LOOKS[0]
-        self.until_look = math.ulp(0)  # so the second call is the first to look
+        # The second call is the first to look, but a decoder is sure to have one.
+        self.until_look = 0 if library.step.appends else math.ulp(0)
         self.forgotten = 0.0  # the seconds that calls which are no longer remembered had lost
 
     def look(self) -> None:
@@ -72,7 +73,9 @@ class Improver:
     def _next_program(self) -> Request | None:
         library, catalogue = self._library, self._library.catalogue
         catalogue.refresh()
-        if self._cut(None) or not (best := self._best(self._visits())):
+        if self._cut(None):
+            return None
+        if not (best := self._best(self._visits()) or self._for_tokens()):
             return None
         if library.cost_of(best[0]):
             return self._get(*best)
@@ -86,10 +89,18 @@ class Improver:
             helper.dismiss()
         return request
 
-    def _get(self, request: Request, saved: float) -> Request:
+    def _for_tokens(self) -> tuple[Request, str] | None:
+        """A stored program for a decoder's tokens is loaded while the first prompt is read."""
+        library = self._library
+        if library.step.appends and not library.programs.all() and not self._failed:
+            request = library.for_tokens(self._visits()[-1].call)
+            return request and (request, "a decoder's tokens will need it")
+        return None
+
+    def _get(self, request: Request, why: str) -> Request:
         library = self._library
         try:
-            library.load(request, f"it would have saved {saved:.2f} s")
+            library.load(request, why)
         except CompileError as error:
             if not self._cut(error):
                 logger.info("%s stays with the interpreter: %s", library.step.name, error)
@@ -98,7 +109,8 @@ class Improver:
                 self._failed.add(request)
         return request
 
-    def _best(self, visits: Sequence[Visit]) -> tuple[Request, float] | None:
+    def _best(self, visits: Sequence[Visit]) -> tuple[Request, str] | None:
+        """Returns the program that is most worth getting, and the reason."""
         library, best = self._library, None
         visits = [each for each in visits if each.outside or each.compiled]
         if library.step.appends:  # its sizes will have moved on before a tighter program is ready
@@ -124,7 +136,7 @@ class Improver:
                 cost = compiling if not known else LOADING * known if anchor.fit else 0
                 if saved > cost and (best is None or saved - cost > best[0]):
                     best = saved - cost, request, saved
-        return best and best[1:]
+        return best and (best[1], f"it would have saved {best[2]:.2f} s")
 
 
 def _anchors(visits: Sequence[Visit]) -> list[Visit]:

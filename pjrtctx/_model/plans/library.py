@@ -112,6 +112,13 @@ class Library:
         pairs = zip(call.sizes, self._axes(call), strict=True)
         return min((size for size, axis in pairs if axis.is_tokens), default=1) > 1
 
+    def for_tokens(self, prompt: Request) -> Request | None:
+        """Returns the cache's program that will probably serve the tokens after a prompt."""
+        known = [each for each in self._known(prompt) if not self.is_prompt(each.request)]
+        roomy = (each for each in known if max(each.request.bounds) > max(prompt.sizes))
+        best = min(roomy, key=lambda each: each.work(each.request.bounds), default=None)
+        return best and best.request
+
     def call(self, inputs: Sequence[Any]) -> Request:
         operands, sizes, keys = [], list[int](), self.step.keys
         for at, x in enumerate(inputs):
