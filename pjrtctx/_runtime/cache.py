@@ -1,6 +1,5 @@
 """A folder of checksummed entries. Whatever goes wrong with it counts as a miss."""
 
-import glob
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -166,10 +165,9 @@ def _libraries() -> tuple[str, ...]:
 @cache
 def own_source() -> bytes:
     """Returns a digest of our Python files. It is the same wherever they are installed."""
-    names = sorted(
-        glob.glob("**/*.py", root_dir=(top := Path(__file__).parents[1]), recursive=True)
-    )
-    return digest(repr(names).encode(), *(Path(top, name).read_bytes() for name in names))
+    files = sorted((package := Path(__file__).parent.parent).rglob("*.py"), key=str)
+    names = [str(file).removeprefix(str(package)) for file in files]
+    return digest(repr(names).encode(), *(file.read_bytes() for file in files))
 
 
 @cache
