@@ -8,7 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 I64, F32 = np.int64, np.float32
-OPSETS = {"": 22, "ai.onnx.ml": 3, "com.microsoft": 1}
+OPSETS = {"": 21, "ai.onnx.ml": 3, "com.microsoft": 1}
 
 random = np.random.default_rng(0)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from pjrtctx._graph.element_types import DTYPES, FLOAT32
 from pjrtctx._graph.graph import Node
+from pjrtctx._graph.interpreted.deferred import converted
 from pjrtctx._graph.operators.table import Operator
 from pjrtctx._graph.values import Value
 
@@ -37,7 +38,7 @@ def widened(value: Value) -> Value:
     """Returns a narrow float tensor in float32, and anything else as it is."""
     if isinstance(value, Widened):
         return value.value
-    return value.astype(FLOAT32) if is_narrow(value) else value
+    return converted(value, FLOAT32) if is_narrow(value) else value
 
 
 def narrowed(value: Value, dtype: Any = None) -> Value:
@@ -45,7 +46,7 @@ def narrowed(value: Value, dtype: Any = None) -> Value:
     if not isinstance(value, Widened):
         return value
     with np.errstate(over="ignore"):
-        return value.value.astype(value.dtype if dtype is None else dtype)
+        return converted(value.value, value.dtype if dtype is None else dtype)
 
 
 def held(value: Value) -> Value:

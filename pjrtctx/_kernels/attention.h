@@ -42,7 +42,7 @@ INLINE void pack(float *panels, const char *b, int64_t depth, int64_t n, int64_t
     if (column == 1) {
       for (int64_t d = 0; d < depth; d++)
         UNROLLED for (int c = 0; c < WIDTH; c += LANES)
-          store(panels + d * WIDTH + c, scale * load_some_weights(type, b, d * row + first + c, n - first - c));
+          store(panels + d * WIDTH + c, scale * load_some_as(type, b, d * row + first + c, n - first - c));
     } else if (type == FLOAT32) {
       for (int c = 0; c < WIDTH; c++) {
         const float *source = (const float *)b + MIN(first + c, n - 1) * column;
@@ -51,7 +51,7 @@ INLINE void pack(float *panels, const char *b, int64_t depth, int64_t n, int64_t
     } else {
       for (int c = 0; c < WIDTH; c++)
         for (int64_t d = 0; d < depth; d += LANES) {
-          Vector part = scale * load_some_weights(type, b, MIN(first + c, n - 1) * column + d, depth - d);
+          Vector part = scale * load_some_as(type, b, MIN(first + c, n - 1) * column + d, depth - d);
           for (int lane = 0; lane < MIN(LANES, depth - d); lane++) panels[(d + lane) * WIDTH + c] = part[lane];
         }
     }
@@ -103,8 +103,8 @@ INLINE void attend_by_tiles(AttentionCall *call, int64_t task, const int type) {
   float *keys = aligned_alloc(64, CEILING(stride * (p->depth + SCORE_ROWS) + n * padded_size + 1, 16) * 64);
   if (!keys) return (void)(call->is_out_of_memory = true);
   float *scores = keys + stride * p->depth, *values = scores + stride * SCORE_ROWS;
-  const char *k = call->k + weight_bytes(type, item * p->k_item + own * p->k_head + packed.first * p->k_column);
-  const char *v = call->v + weight_bytes(type, item * p->v_item + own * p->v_head + packed.first * p->v_row);
+  const char *k = call->k + bytes_of(type, item * p->k_item + own * p->k_head + packed.first * p->k_column);
+  const char *v = call->v + bytes_of(type, item * p->v_item + own * p->v_head + packed.first * p->v_row);
   pack(keys, k, p->depth, n, p->k_row, p->k_column, as_float(p->k_scale), type);
   pack(values, v, n, p->size, p->v_row, p->v_column, 1, type);
 
@@ -155,8 +155,8 @@ INLINE void attend_by_rows(AttentionCall *call, int64_t task, const int type) {
   const int64_t length = all.end - all.first, results = p->items * p->m * p->heads;
   all = (Keys){all.first + length * part / call->parts, all.first + length * (part + 1) / call->parts};
   const int64_t n = all.end - all.first, stride = CEILING(n, WIDTH) * WIDTH;
-  const char *k = call->k + weight_bytes(type, item * p->k_item + own * p->k_head + all.first * p->k_column);
-  const char *v = call->v + weight_bytes(type, item * p->v_item + own * p->v_head + all.first * p->v_row);
+  const char *k = call->k + bytes_of(type, item * p->k_item + own * p->k_head + all.first * p->k_column);
+  const char *v = call->v + bytes_of(type, item * p->v_item + own * p->v_head + all.first * p->v_row);
   float *scores = malloc((AT_ONCE * stride + 1) * sizeof(float)), factors[AT_ONCE];
   float *out = call->partial ? call->partial : call->epilogue.out;
   int64_t places[AT_ONCE];
@@ -173,9 +173,9 @@ INLINE void attend_by_rows(AttentionCall *call, int64_t task, const int type) {
     for (int64_t c = 0; c < MIN(WIDTH, n - column); c++) {
       Vector sums[AT_ONCE] = {0};
       for (int64_t d = 0, key = (column + c) * p->k_column; d < p->depth; d += LANES) {
-        __builtin_prefetch(k + weight_bytes(type, key + d + 16 * p->k_column));
-        __builtin_prefetch(v + weight_bytes(type, (column + c) * p->v_row + d), 0, 2);
-        const Vector piece = load_some_weights(type, k, key + d, p->depth - d);
+        __builtin_prefetch(k + bytes_of(type, key + d + 16 * p->k_column));
+        __builtin_prefetch(v + bytes_of(type, (column + c) * p->v_row + d), 0, 2);
+        const Vector piece = load_some_as(type, k, key + d, p->depth - d);
         UNROLLED for (int r = 0; r < AT_ONCE; r++) sums[r] += piece * load_some(queries[r] + d, p->depth - d);
       }
       UNROLLED for (int r = 0; r < AT_ONCE; r++) tile[r][c] = sum_of(sums[r]) * scale;
@@ -194,7 +194,7 @@ INLINE void attend_by_rows(AttentionCall *call, int64_t task, const int type) {
     Vector sums[AT_ONCE][4] = {0};
     for (int64_t row = 0; row < n; row++)
       UNROLLED for (int i = 0; i < 4; i++) {
-        const Vector piece = load_some_weights(type, v, row * p->v_row + column + i * LANES, p->size - column - i * LANES);
+        const Vector piece = load_some_as(type, v, row * p->v_row + column + i * LANES, p->size - column - i * LANES);
         UNROLLED for (int r = 0; r < AT_ONCE; r++) sums[r][i] += piece * shares[r][row];
       }
     UNROLLED for (int r = 0; r < AT_ONCE; r++)
@@ -236,8 +236,8 @@ static void *attention(FFI_CallFrame *frame) {
   const Attention *p = memcpy(&call.p, operands[0]->data, sizeof(Attention));
   call.epilogue = read_epilogue(frame, sizeof(Attention), p->columns);
   call.q = (const float *)operands[1]->data + p->q_start;
-  call.k = (const char *)operands[2]->data + weight_bytes(p->type, p->k_start);
-  call.v = (const char *)operands[3]->data + weight_bytes(p->type, p->v_start);
+  call.k = (const char *)operands[2]->data + bytes_of(p->type, p->k_start);
+  call.v = (const char *)operands[3]->data + bytes_of(p->type, p->v_start);
   call.m = p->m - call.epilogue.dead[1], call.n = p->columns - call.epilogue.dead[2];
   if (p->has_limits) call.limits = operands[4]->data, call.sinks = operands[5]->data;
   int64_t heads = (p->items - call.epilogue.dead[0]) * p->heads;

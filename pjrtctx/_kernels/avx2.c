@@ -18,6 +18,9 @@
 #define LOAD_QUARTER(address) _mm_loadu_si64(address)
 #define LOAD_MASKED(address, count) \
   _mm256_maskload_ps(address, (Whole)((Integers){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)(count)))
+#define ROUNDED(x) _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
+#define LOW_BYTES(x) \
+  _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(x, _mm256_set1_epi32(0x0C080400)), _mm256_set1_epi64x(4LL << 32))
 #define IS_ZERO(x) _mm256_testz_si256((Whole)(x), (Whole)(x))
 #if defined(EVEX) /* a test's way to run the same code on a processor with AVX-512 */
 #define HAS_VNNI __builtin_cpu_supports("avx512vnni")

@@ -47,7 +47,7 @@ INLINE void sum_blocks(const MatmulCall *call, int64_t m, int64_t n, Tile tile, 
   const int64_t depth = call->depth, size = call->p.group_size, count = depth / size, step = type == NIBBLES ? 8 : 4;
   const int8_t *a = call->bytes + m * depth;
   const Rounded *blocks = (const Rounded *)call->blocks + m * count;
-  const char *b = call->b + weight_bytes(type, n * depth);
+  const char *b = call->b + bytes_of(type, n * depth);
   Vector totals[ROWS][2] = {0};
   for (int64_t block = 0, index = n / WIDTH * count; block < count; block++) {
     Integers sums[ROWS][2] = {0};

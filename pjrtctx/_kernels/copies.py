@@ -1,14 +1,18 @@
 """Calls the kernels in copies.h."""
 
 from array import array as packed_numbers
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from pjrtctx._kernels import _native
-from pjrtctx._kernels.native import HANDLERS, RESERVED_PREFIX, struct
+from pjrtctx._kernels.native import HANDLERS, INSTRUCTION_SET, RESERVED_PREFIX, struct
 from pjrtctx._types.dtypes import Array
 
 MOVE_BYTES = 48
+LEAST_COPIED = 2**14  # elements, below which NumPy is quicker
+OUTER_AXES = 4
 NARROW_TYPES = np.dtype("bfloat16"), np.dtype("float16")
 
 
@@ -28,3 +32,55 @@ def copy(threads: int, moves: bytes, total_bytes: int) -> None:
         _native.call_kernel(HANDLERS[RESERVED_PREFIX + "copy"], 0, fields, moves)
     finally:
         _native.end_run()
+
+
+def assign(target: Array, source: Array) -> None:
+    """Does what `target[...] = source` does, for arrays that share no memory."""
+    is_alike = (target.shape, target.dtype) == (source.shape, source.dtype)
+    if target.size >= LEAST_COPIED and is_alike and INSTRUCTION_SET and not target.dtype.hasobject:
+        if fields := _rearrangement(target.shape, source.strides, target.strides, target.itemsize):
+            _native.call_kernel(HANDLERS[RESERVED_PREFIX + "rearrange"], 1, target, fields, source)
+            return
+    target[...] = source
+
+
+def copied(x: Array) -> Array:
+    """Returns a copy in row-major order."""
+    assign(out := np.empty(x.shape, x.dtype), x)
+    return out
+
+
+@lru_cache(1024)
+def _rearrangement(
+    shape: tuple[int, ...], source: tuple[int, ...], target: tuple[int, ...], item: int
+) -> Any:
+    axes = [(item, 1, 1)]  # a size and two strides for each, from the target's innermost outwards
+    for size, old, new in sorted(zip(shape, source, target, strict=True), key=lambda x: abs(x[2])):
+        count, inner_old, inner_new = axes[-1]
+        if (old, new) == (count * inner_old, count * inner_new):
+            axes[-1] = size * count, inner_old, inner_new
+        elif size > 1:
+            axes.append((size, old, new))
+    if axes[0][0] in (1, 2, 4, 8):
+        item = axes.pop(0)[0]
+    else:
+        item = 1
+    columns, *others = [*axes, (1, 0, 0), (1, 0, 0)]
+    rows = next((each for each in others if each[1] == item and columns[1] != item), others[0])
+    others.remove(rows)
+    if columns[1] != item != 4 and columns[0] < 8:  # the kernel's own loop goes along the columns
+        rows, columns = columns, rows
+    outer = [*others, *[(1, 0, 0)] * OUTER_AXES]
+    matrix = item, rows[0], columns[0], rows[1], columns[1], rows[2], columns[2]
+    numbers = [*matrix, *(number for each in outer[:OUTER_AXES] for number in each)]
+    return packed_numbers("q", numbers) if outer[OUTER_AXES][0] == 1 else None
+
+
+def gathered(x: Array, indices: Array, items: int, length: int, lanes: int, are_own: bool) -> Array:
+    """Returns the flat result of the struct Gather. With `are_own`, each item has its own indices."""
+    count, run = indices.size // items if are_own else indices.size, x.size // (items * length * lanes)
+    out = np.empty(items * count * run, x.dtype)
+    fields = packed_numbers("q", [items, length, lanes, count, run * x.itemsize, count * are_own])
+    places = np.ascontiguousarray(indices, np.int64)
+    _native.call_kernel(HANDLERS[RESERVED_PREFIX + "gather"], 1, out, fields, x, places)
+    return out

@@ -9,16 +9,16 @@
 CHOICES(Operation, LOAD, SAVE, ADD, SUBTRACT, SUBTRACT_FROM, MULTIPLY, MULTIPLY_ADD, DIVIDE,
         DIVIDE_INTO, MAXIMUM, MINIMUM, LESS, GREATER, LESS_EQUAL, GREATER_EQUAL, EQUAL, AND, AND_NOT,
         CLEAR, OR, XOR, RELU, SQRT, EXPONENTIAL, TANH, ERF, LOGISTIC, SILU, GELU, HARD_SWISH,
-        ROUND, TO_FLOAT);
+        ROUND, TO_FLOAT, TO_INT8, TO_UINT8);
 CHOICES(Source, NOTHING, NUMBER, SLOT, ARRAY);
 
 /* `index` says which slot or which array, or holds the bits of the number. An array has its value
    for a row and a column at
        item / (1 + item_repeats) * item_stride + row % item_rows * row_stride + column * column_stride,
-   where `item` is row / item_rows.
+   where `item` is row / item_rows. Its `type` is widened to float32.
    `addend` holds the bits of the number that MULTIPLY_ADD adds. */
 PARAMETERS(Step, operation, source, index, item_rows, item_stride, row_stride, column_stride, addend,
-           item_repeats);
+           item_repeats, type);
 
 typedef float Tile[ROWS][WIDTH] __attribute__((aligned(64)));
 
@@ -27,23 +27,25 @@ typedef struct {
   const Step *steps;
   FFI_Buffer **arrays;
   float *out;
+  int64_t out_type; /* only FLOAT32 suits a kernel that finishes its result in place */
   int64_t dead[3]; /* the padding at the end of three axes, which each kernel chooses */
 } Epilogue;
 
 /* A call's first operand holds the kernel's parameters, then this, then the steps. The last operands
    are the real size of each axis whose room is not 0 here, and then the arrays that the steps read. */
-typedef struct { int64_t step_count, array_count, room[3]; } Header;
+typedef struct { int64_t step_count, array_count, out_type, room[3]; } Header;
 
 static Epilogue read_epilogue(FFI_CallFrame *frame, size_t parameter_bytes, int64_t columns) {
   const Header *header = (const Header *)((char *)frame->args.args[0]->data + parameter_bytes);
   FFI_Buffer **arrays = frame->args.args + frame->args.size - header->array_count, **size = arrays;
-  Epilogue epilogue = {header->step_count, columns, (const Step *)(header + 1), arrays, frame->rets.rets[0]->data};
+  Epilogue epilogue = {header->step_count, columns, (const Step *)(header + 1), arrays, frame->rets.rets[0]->data,
+                       header->out_type};
   for (int axis = 2; axis >= 0; axis--)
     if (header->room[axis]) {
       const int64_t real = *(uint32_t *)(*--size)->data;
       epilogue.dead[axis] = MAX(header->room[axis] - real, 0);
     }
-  prefer_huge_pages(frame);
+  if (header->out_type == FLOAT32) prefer_huge_pages(frame);
   return epilogue;
 }
 
@@ -57,27 +59,37 @@ typedef struct {
 } Operand;
 
 /* Finds an array's values for a tile. They are read where they lie if they have the tile's form. */
-INLINE Operand array_operand(const Step *step, const float *array, const Place *at, Tile spare) {
-  int64_t row = at->row, repeat = 0;
+INLINE Operand array_operand(const Step *step, const char *array, const Place *at, Tile spare, const int type) {
+  int64_t row = at->row, repeat = 0, first = at->column * step->column_stride;
   if (row >= step->item_rows) {
     int64_t item = row / step->item_rows;
     if (step->item_repeats) repeat = item % (1 + step->item_repeats), item /= 1 + step->item_repeats;
-    array += item * step->item_stride, row %= step->item_rows;
+    first += item * step->item_stride, row %= step->item_rows;
   }
-  array += at->column * step->column_stride;
-  bool in_one_item = row + (step->row_stride ? ROWS : at->rows) <= step->item_rows;
-  if (in_one_item && step->column_stride && at->columns >= WIDTH)
-    return (Operand){array + row * step->row_stride, step->row_stride};
+  const int64_t stride = step->row_stride;
+  const bool in_one_item = row + (stride ? ROWS : at->rows) <= step->item_rows;
+  if (in_one_item && step->column_stride && at->columns >= WIDTH) {
+    if (type == FLOAT32) return (Operand){(const float *)array + first + row * stride, stride};
+    UNROLLED for (int r = 0; r < ROWS; r++)
+      UNROLLED for (int c = 0; c < WIDTH; c += LANES) store(spare[r] + c, load_as(type, array, first + (row + r) * stride + c));
+    return (Operand){spare[0], WIDTH};
+  }
 
-  int64_t rows = in_one_item && !step->row_stride ? 1 : ROWS;
+  int64_t rows = in_one_item && !stride ? 1 : ROWS;
   for (int r = 0; r < rows; r++) {
-    const float *line = array + row * step->row_stride;
+    const int64_t line = first + row * stride;
     for (int c = 0; c < WIDTH; c += LANES)
-      store(spare[r] + c, step->column_stride ? load_some(line + c, at->columns - c) : splat(*line));
+      store(spare[r] + c, step->column_stride ? load_some_as(type, array, line + c, at->columns - c)
+                          : splat(type == FLOAT32 ? ((const float *)array)[line] : load_some_as(type, array, line, 1)[0]));
     if (r + 1 < at->rows && ++row == step->item_rows && (row = 0, repeat++ == step->item_repeats))
-      repeat = 0, array += step->item_stride;
+      repeat = 0, first += step->item_stride;
   }
   return (Operand){spare[0], rows == 1 ? 0 : WIDTH};
+}
+
+static __attribute__((noinline)) Operand narrow_operand(const Step *step, const char *array, const Place *at, Tile spare) {
+  return step->type == UINT8 ? array_operand(step, array, at, spare, UINT8)
+       : step->type == INT8 ? array_operand(step, array, at, spare, INT8) : array_operand(step, array, at, spare, FLOAT16);
 }
 
 #define EACH_VECTOR UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int h = 0; h < 2; h++)
@@ -97,7 +109,6 @@ static __attribute__((noinline)) void apply_function(int64_t operation, Tile til
     APPLY(TANH, hyperbolic_tangent(x));
     APPLY(ERF, error_function(x));
     APPLY(LOGISTIC, logistic(x));
-    APPLY(ROUND, round_to_even(x));
     APPLY(SILU, x * logistic(x));
     APPLY(GELU, 0.5f * x * (1 + error_function(x * 0.7071067812f)));
   }
@@ -106,7 +117,7 @@ static __attribute__((noinline)) void apply_function(int64_t operation, Tile til
 
 /* Runs the steps on a tile of sums, and writes it out. Rows that are not its own are ignored. */
 static void finish_tile_into(const Epilogue *epilogue, const float (*sums)[WIDTH], const Place *at,
-                             float *out, int64_t stride) {
+                             void *out, int64_t stride) {
   Tile slots[SLOTS], spare;
   Vector tile[ROWS][2];
   EACH_VECTOR tile[r][h] = load(sums[r] + h * LANES);
@@ -119,7 +130,8 @@ static void finish_tile_into(const Epilogue *epilogue, const float (*sums)[WIDTH
     } else if (step->source == SLOT) {
       operand = (Operand){slots[step->index][0], WIDTH};
     } else if (step->source == ARRAY) {
-      operand = array_operand(step, epilogue->arrays[step->index]->data, at, spare);
+      const char *array = epilogue->arrays[step->index]->data;
+      operand = step->type == FLOAT32 ? array_operand(step, array, at, spare, FLOAT32) : narrow_operand(step, array, at, spare);
     }
 #define UNARY(operation, formula) \
   case operation: EACH_VECTOR { Vector x = tile[r][h]; tile[r][h] = (Vector)(formula); } break
@@ -149,7 +161,10 @@ static void finish_tile_into(const Epilogue *epilogue, const float (*sums)[WIDTH
       UNARY(RELU, (Integers)x & ~(x <= 0));
       UNARY(SQRT, square_root(x));
       UNARY(HARD_SWISH, x * within(x * (1.0f / 6) + 0.5f, 0, 1));
+      UNARY(ROUND, round_to_even(x));
       UNARY(TO_FLOAT, to_floats((Integers)x));
+      UNARY(TO_INT8, saturated(x, -128, 127));
+      UNARY(TO_UINT8, saturated(x, 0, 255));
       case SAVE:
         EACH_VECTOR store(slots[step->index][r] + h * LANES, tile[r][h]);
         break;
@@ -163,18 +178,22 @@ static void finish_tile_into(const Epilogue *epilogue, const float (*sums)[WIDTH
   }
 
   const int64_t rows = at->rows, columns = at->columns;
-  if (columns >= WIDTH) {
-    EACH_VECTOR if (r < rows) store(out + r * stride + h * LANES, tile[r][h]);
+  const int type = epilogue->out_type;
+  if (columns >= WIDTH && type != FLOAT16) {
+    if (type == FLOAT32) { EACH_VECTOR if (r < rows) store((float *)out + r * stride + h * LANES, tile[r][h]); }
+    else { EACH_VECTOR if (r < rows) store_some_as(UINT8, out, r * stride + h * LANES, tile[r][h], LANES); }
     return;
   }
   EACH_VECTOR store(spare[r] + h * LANES, tile[r][h]);
   for (int r = 0; r < rows; r++)
-    for (int c = 0; c < columns; c += LANES)
-      store_some(out + r * stride + c, load(spare[r] + c), columns - c);
+    for (int c = 0; c < MIN(columns, WIDTH); c += LANES)
+      if (type == FLOAT32) store_some((float *)out + r * stride + c, load(spare[r] + c), columns - c);
+      else if (type == FLOAT16) store_some_as(FLOAT16, out, r * stride + c, load(spare[r] + c), columns - c);
+      else store_some_as(UINT8, out, r * stride + c, load(spare[r] + c), columns - c);
 }
 
 INLINE void finish_tile(const Epilogue *epilogue, const float (*sums)[WIDTH], const Place *at) {
-  float *out = epilogue->out + at->row * epilogue->columns + at->column;
+  char *out = (char *)epilogue->out + bytes_of(epilogue->out_type, at->row * epilogue->columns + at->column);
   finish_tile_into(epilogue, sums, at, out, epilogue->columns);
 }
 

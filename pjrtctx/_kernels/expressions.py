@@ -35,7 +35,7 @@ class Node:
         return float(np.uint32(self.index).view(np.float32)) if is_number else None
 
 
-def bits(value: float) -> int:
+def bits(value: float | np.float32) -> int:
     return int(np.float32(value).view(np.uint32))
 
 
@@ -101,9 +101,22 @@ def _is_near(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=2e-7)  # the rounding of a float32 constant
 
 
+def _saturated(operation: str, low: int, high: int, x: Node) -> Node:
+    """Converts to the values of a byte. That clamps, so a clamp before it may be of no use."""
+    match x:
+        case Node("MINIMUM", (inner, Node(number=float(limit)))) if limit >= high:
+            return _saturated(operation, low, high, inner)
+        case Node("MAXIMUM", (inner, Node(number=float(limit)))) if limit <= low:
+            return _saturated(operation, low, high, inner)
+        case Node("RELU", (inner,)) if not low:
+            return _saturated(operation, low, high, inner)
+    return Node(operation, x)
+
+
 _add, _minimum = partial(_commutative, "ADD"), partial(_commutative, "MINIMUM")
 
-# By the name of the StableHLO operation, or the direction of a comparison, which gives a bit mask.
+# By the name of the StableHLO operation, of the type that it converts to, or of the direction of a
+# comparison, which gives a bit mask.
 FORMULAS: dict[str, Callable[..., Node]] = {
     "add": _add,
     "subtract": partial(Node, "SUBTRACT"),
@@ -120,6 +133,8 @@ FORMULAS: dict[str, Callable[..., Node]] = {
     "tanh": partial(Node, "TANH"),
     "logistic": partial(Node, "LOGISTIC"),
     "round_nearest_even": partial(Node, "ROUND"),
+    "int8": partial(_saturated, "TO_INT8", -128, 127),
+    "uint8": partial(_saturated, "TO_UINT8", 0, 255),
     "chlo.erf": partial(Node, "ERF"),
     "select": lambda mask, a, b: Node("OR", Node("AND", a, mask), Node("AND_NOT", b, mask)),
     "LT": partial(Node, "LESS"),
@@ -162,6 +177,8 @@ def steps(result: Node, fuses: bool = True) -> list[Fields] | None:
             step(operation.removeprefix("ROUNDED_"), *rest)  # which is an ADD that is never fused
         uses.subtract(node.operands)
         held = node
+    if result.operation == "ARRAY":
+        step("LOAD", result)
     return found
 
 

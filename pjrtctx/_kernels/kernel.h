@@ -87,3 +87,13 @@ int64_t useful_threads(FFI_CallFrame *frame, int64_t work);
 /* Calls `body` once for each index below `count`, on up to `threads` threads, and waits. */
 void parallel_for(FFI_CallFrame *frame, int64_t threads, int64_t count,
                   void (*body)(const void *context, int64_t index), const void *context);
+
+/* A call of a kernel that has no epilogue. Its first operand holds its parameters. */
+typedef struct {
+  const void *p;
+  FFI_Buffer **operands, **results;
+  atomic_bool is_out_of_memory;
+} Call;
+
+/* Shares the indices below `count` out in runs, which together take about `work` multiplications. */
+void *in_runs(FFI_CallFrame *frame, int64_t count, int64_t work, void (*body)(Call *call, int64_t first, int64_t end));

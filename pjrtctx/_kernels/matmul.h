@@ -12,11 +12,6 @@
 
 CHOICES(Layout, PANELS /* [n / WIDTH][depth][WIDTH] */, BY_ROW /* [depth][n] */,
         BY_COLUMN /* [n][depth] */);
-/* A UINT4 byte holds one column, and in its high half the column LANES further on. PAIRS are two
-   int8 numbers that follow each other along the depth; `a` then holds pairs of int16. QUADS are
-   four, and `a` holds uint8; each column's "scale" is then its sum, and both it and its zero are int32.
-   With NIBBLES and BYTES, a column has a word for each eight or four rows, with the first in its lowest bits. */
-CHOICES(WeightType, FLOAT32, BFLOAT16, FLOAT16, INT8, UINT8, UINT4, PAIRS, QUADS, NIBBLES, BYTES);
 
 PARAMETERS(Matmul, layout, weight_type, m, n, k, columns,
            /* The items of a batch, or the groups of a convolution, and how far apart they are. */
@@ -28,7 +23,7 @@ PARAMETERS(Matmul, layout, weight_type, m, n, k, columns,
            /* Row (image, y, x) of `a` starts at these strides. It is taps_y * taps_x runs of k. */
            height, width, image_stride, y_stride, x_stride,
            step_y, step_x /* in pixels */, taps_y, taps_x, tap_y_stride, tap_x_stride,
-           /* If there is padding, the image's lines are first copied among zeros. */
+           /* If there is padding, the image's lines are first copied into it. */
            lines, padded_lines, top, line_size, padded_line_size, left,
            /* The image then may also lie with each channel in a plane of its own. */
            planes, is_for_winograd);
@@ -40,7 +35,7 @@ typedef struct {
   const char *b, *scales;
   int8_t *bytes, *blocks; /* the rows of `a`, if they have been rounded */
   float *padded;
-  uint32_t a_zero; /* of quads */
+  uint32_t a_zero; /* of quads, and so the byte that pads an image */
   int64_t images, height, width; /* the real ones, whose product is then `p.m` */
   int64_t depth, row_blocks, column_blocks, tap_offsets[MAX_TAPS];
 } MatmulCall;
@@ -51,27 +46,6 @@ typedef struct {
   const char *b;
   int64_t m0, m1, n0, n1, first_row, first_column;
 } Block;
-
-INLINE int64_t weight_bytes(int type, int64_t count) {
-  return type == FLOAT32 || type == QUADS ? 4 * count : type == UINT4 || type == NIBBLES ? count / 2
-       : type == INT8 || type == UINT8 || type == BYTES ? count : 2 * count;
-}
-
-INLINE Vector load_weights(const int type, const char *b, int64_t at) {
-  b += weight_bytes(type, at);
-  return type == FLOAT32 ? load((const float *)b)
-       : type == BFLOAT16 ? (Vector)(widen_uint16(b) << 16)
-       : type == FLOAT16 ? widen_float16(b)
-       : type == PAIRS ? (Vector)widen_pairs(b)
-       : to_floats(type == INT8 ? widen_int8(b) : widen_uint8(b));
-}
-
-INLINE Vector load_some_weights(const int type, const char *b, int64_t at, int64_t count) {
-  if (count >= LANES) return load_weights(type, b, at);
-  char copy[4 * LANES] = {0};
-  if (count > 0) memcpy(copy, b + weight_bytes(type, at), weight_bytes(type, count));
-  return load_weights(type, copy, 0);
-}
 
 /* Half `h` of row `d` of a panel, less its zero points. */
 INLINE Vector load_from_panel(const int type, const char *panel, int64_t d, int h, Vector zero) {
@@ -84,7 +58,7 @@ INLINE Vector load_from_panel(const int type, const char *panel, int64_t d, int 
     const Words words = (Words)load((const float *)panel + (uint64_t)d * bits / 32 * WIDTH + h * LANES);
     return to_floats((Integers)(words >> (uint32_t)((uint64_t)d * bits % 32) & ((1 << bits) - 1))) - zero;
   }
-  Vector value = load_weights(type, panel, d * WIDTH + h * LANES);
+  Vector value = load_as(type, panel, d * WIDTH + h * LANES);
   return type == UINT8 ? value - zero : type == PAIRS ? (Vector)((Pairs)value - (Pairs)zero) : value;
 }
 
@@ -98,10 +72,10 @@ INLINE Group group_of(const MatmulCall *call, int64_t index) {
   Group group = {.zeros = {load(zeros), load(zeros + LANES)}};
   UNROLLED for (int h = 0; h < 2; h++) {
     const int64_t at = index * WIDTH + h * LANES, type = call->p.scale_type;
-    group.scales[h] = type == FLOAT32 ? load_weights(FLOAT32, call->scales, at)
-                    : type == BFLOAT16 ? load_weights(BFLOAT16, call->scales, at) : load_weights(FLOAT16, call->scales, at);
+    group.scales[h] = type == FLOAT32 ? load_as(FLOAT32, call->scales, at)
+                    : type == BFLOAT16 ? load_as(BFLOAT16, call->scales, at) : load_as(FLOAT16, call->scales, at);
   }
-  __builtin_prefetch(call->scales + weight_bytes(call->p.scale_type ? FLOAT16 : FLOAT32, (index + 16) * WIDTH));
+  __builtin_prefetch(call->scales + bytes_of(call->p.scale_type ? FLOAT16 : FLOAT32, (index + 16) * WIDTH));
   return group;
 }
 
@@ -119,7 +93,7 @@ INLINE void expand(const MatmulCall *call, const char *b, int64_t n, int64_t d0,
                    float (*rows)[WIDTH], const int type) {
   const Matmul *p = &call->p;
   if (p->layout == PANELS) {
-    const char *panel = b + weight_bytes(type, n * call->depth);
+    const char *panel = b + bytes_of(type, n * call->depth);
     for (int64_t d = d0; d < d0 + count;) {
       Group group = group_at(call, n, d);
       for (; d < MIN(group.end, d0 + count); d++)
@@ -131,14 +105,14 @@ INLINE void expand(const MatmulCall *call, const char *b, int64_t n, int64_t d0,
     }
   } else if (p->layout == BY_ROW) {
     for (int64_t d = 0, at = d0 * p->n + n; d < count; d++, at += p->n) {
-      __builtin_prefetch(b + weight_bytes(type, at + 2 * WIDTH), 0, 2);
+      __builtin_prefetch(b + bytes_of(type, at + 2 * WIDTH), 0, 2);
       for (int c = 0; c < WIDTH; c += LANES)
-        store(rows[d] + c, load_some_weights(type, b, at + c, p->n - n - c));
+        store(rows[d] + c, load_some_as(type, b, at + c, p->n - n - c));
     }
   } else {
     for (int c = 0; c < WIDTH; c++)
       for (int64_t d = 0, at = MIN(n + c, p->n - 1) * call->depth + d0; d < count; d += LANES) {
-        Vector column = load_some_weights(type, b, at + d, count - d);
+        Vector column = load_some_as(type, b, at + d, count - d);
         UNROLLED for (int lane = 0; lane < LANES; lane++) rows[d + lane][c] = column[lane];
       }
   }
@@ -184,9 +158,10 @@ INLINE void finish_rows(const Epilogue *epilogue, float (*tile)[WIDTH], const in
 
 #include "blocks.h"
 
-static uint32_t sum_bytes(const float *words, int64_t count) {
+static uint32_t sum_bytes(const MatmulCall *call, const float *row) {
   uint32_t sum = 0;
-  for (int64_t i = 0; i < 4 * count; i++) sum += ((const uint8_t *)words)[i];
+  for (int64_t tap = 0; tap < call->p.taps_y * call->p.taps_x; tap++)
+    for (int64_t i = 0; i < 4 * call->p.k; i++) sum += ((const uint8_t *)(row + call->tap_offsets[tap]))[i];
   return sum;
 }
 
@@ -231,12 +206,12 @@ static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
   const int64_t least_rows = rows / tiles, taller_tiles = rows % tiles;
   const bool is_quads = p->weight_type == QUADS;
   const bool is_ready = is_quads ? HAS_VNNI : p->layout == PANELS && p->weight_type == FLOAT32;
-  const int64_t row_bytes = p->layout == PANELS ? weight_bytes(p->weight_type, WIDTH) : 0;
+  const int64_t row_bytes = p->layout == PANELS ? bytes_of(p->weight_type, WIDTH) : 0;
   _Alignas(64) float expanded[CHUNK][WIDTH], excess[CHUNK][WIDTH];
   int64_t excess_places[CHUNK], excess_count = 0;
   Tile sums[BLOCK_ROWS / ROWS + 1];
   uint32_t row_sums[BLOCK_ROWS];
-  for (int64_t r = 0; is_quads && p->zero_stride && r < rows; r++) row_sums[r] = sum_bytes(starts[r], depth);
+  for (int64_t r = 0; is_quads && p->zero_stride && r < rows; r++) row_sums[r] = sum_bytes(call, starts[r]);
 
   for (int64_t n = block->n0; n < block->n1; n += WIDTH)
     for (int64_t d = 0, count; d < depth; d += count) {
@@ -244,6 +219,7 @@ static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
       const char *b = block->b + (n / WIDTH * depth + d) * row_bytes;
       if (!is_ready && is_quads) excess_count = split_quads((const float *)b, d, count, expanded, excess, excess_places);
       else if (!is_ready) FOR_THE_TYPE(expand, call, block->b, n, d, count, expanded);
+      for (int64_t *at = excess_places; at < excess_places + excess_count; at++) *at = call->tap_offsets[*at / p->k] + *at % p->k;
       /* The tiles share the fetching of the weights that come next. */
       Pass pass = {starts, call->tap_offsets + d / p->k, p->k, d % p->k, count,
                    is_ready ? (const float *)b : expanded[0], b + count * row_bytes,
@@ -261,10 +237,11 @@ static void multiply_by_tiles(const MatmulCall *call, const Block *block) {
     }
 }
 
-static bool has_few_rows(const Matmul *p) {
+static bool has_few_rows(const MatmulCall *call) {
+  const Matmul *p = &call->p;
   const bool is_in_order = p->height * p->width == 1 || p->m == 1; /* in both `a` and the result */
   const bool is_plain = p->taps_y * p->taps_x == 1 && is_in_order && p->weight_type != QUADS;
-  return is_plain && p->m <= (p->layout == PANELS ? 1 : p->layout == BY_ROW ? 4 : 24);
+  return is_plain && call->epilogue.out_type == FLOAT32 && p->m <= (p->layout == PANELS ? 1 : p->layout == BY_ROW ? 4 : 24);
 }
 
 static void matmul_task(const void *context, int64_t task) {
@@ -284,7 +261,7 @@ static void matmul_task(const void *context, int64_t task) {
       .first_column = item * p->item_columns,
   };
   if (call->bytes) return multiply_rounded(call, &block);
-  if (!has_few_rows(p)) return multiply_by_tiles(call, &block);
+  if (!has_few_rows(call)) return multiply_by_tiles(call, &block);
   FOR_THE_TYPE(multiply_few_rows, call, &block);
 }
 
@@ -296,15 +273,15 @@ static void pad_line(const void *context, int64_t index) {
   const int64_t channels = p->x_stride / p->step_x, size = p->line_size - dead[2] * channels;
   const int64_t needed = p->padded_line_size - (p->width - call->width) * p->x_stride;
   float *padded = call->padded + (image * p->padded_lines + line + p->top) * p->padded_line_size;
-  if (line < 0 || line >= p->lines - dead[1]) return (void)memset(padded, 0, 4 * needed);
-  memset(padded, 0, 4 * p->left);
+  if (line < 0 || line >= p->lines - dead[1]) return (void)memset(padded, call->a_zero, 4 * needed);
+  memset(padded, call->a_zero, 4 * p->left);
   if (!p->planes) memcpy(padded + p->left, call->a + (image * p->lines + line) * p->line_size, 4 * size);
   for (int64_t plane = 0, planes = p->planes; plane < planes; plane++) {
     const float *source = call->a + ((image * planes + plane) * p->lines + line) * (p->line_size / planes);
     float *target = padded + p->left + plane;
     _Pragma("GCC unroll 4") for (int64_t x = 0, width = size / planes; x < width; x++) target[x * planes] = source[x];
   }
-  memset(padded + p->left + size, 0, 4 * (needed - p->left - size));
+  memset(padded + p->left + size, call->a_zero, 4 * (needed - p->left - size));
 }
 
 /* Operands: the parameters, a, b, the layer if any, scales and zeros if any, the zero of `a` with quads,
@@ -325,7 +302,7 @@ static void *matmul(FFI_CallFrame *frame) {
     call.b += MAX(0, MIN(layer, p->layers - 1)) * p->layer_bytes;
   }
   if (p->group_size) call.scales = operand[0]->data, call.zeros = operand[1]->data;
-  if (p->weight_type == QUADS) call.a_zero = *(uint32_t *)operand[2]->data;
+  call.a_zero = p->weight_type == QUADS ? *(uint32_t *)operand[2]->data : 0;
   call.depth = p->taps_y * p->taps_x * p->k;
   for (int64_t y = 0, tap = 0; y < p->taps_y; y++)
     for (int64_t x = 0; x < p->taps_x; x++)
@@ -345,7 +322,7 @@ static void *matmul(FFI_CallFrame *frame) {
   if (p->rounds) round_rows(frame, &call, threads);
 
   /* Rows of `b` are best read in long pieces. */
-  bool streams = has_few_rows(p) && (p->layout == BY_ROW || p->n * call.depth < SHORT_STREAM * threads);
+  bool streams = has_few_rows(&call) && (p->layout == BY_ROW || p->n * call.depth < SHORT_STREAM * threads);
   int64_t wanted = CEILING(threads * (threads == 1 || streams ? 1 : TASKS_PER_THREAD), p->items);
   int64_t row_bytes = 4 * (p->taps_y * p->taps_x == 1 ? p->k : MIN(call.depth, 2 * p->x_stride + 1));
   int64_t tiles = CEILING(p->m, ROWS), panels = CEILING(p->n, WIDTH);

@@ -7,14 +7,14 @@
 
 INLINE void row_by_panels(const MatmulCall *call, const Block *block, const int type) {
   for (int64_t n = block->n0; n < block->n1; n += WIDTH) {
-    const char *panel = block->b + weight_bytes(type, n * call->depth);
+    const char *panel = block->b + bytes_of(type, n * call->depth);
     Vector totals[2] = {0};
     for (int64_t d = 0; d < call->depth;) {
       Group group = group_at(call, n, d);
       Vector sums[STREAMS][2] = {0}; /* several, so that one addition need not wait for another */
       for (; d + STREAMS <= group.end; d += STREAMS) {
-        UNROLLED for (int line = 0; line < weight_bytes(type, STREAMS * WIDTH); line += 64)
-          __builtin_prefetch(panel + weight_bytes(type, d * WIDTH) + FETCH_AHEAD + line);
+        UNROLLED for (int line = 0; line < bytes_of(type, STREAMS * WIDTH); line += 64)
+          __builtin_prefetch(panel + bytes_of(type, d * WIDTH) + FETCH_AHEAD + line);
         UNROLLED for (int i = 0; i < STREAMS; i++)
           UNROLLED for (int h = 0; h < 2; h++)
             sums[i][h] += block->a[d + i] * load_from_panel(type, panel, d + i, h, group.zeros[h]);
@@ -33,11 +33,11 @@ INLINE void row_by_panels(const MatmulCall *call, const Block *block, const int 
 /* The same for int8 weights and whole numbers. */
 static void row_by_pairs(const MatmulCall *call, const Block *block) {
   for (int64_t n = block->n0; n < block->n1; n += WIDTH) {
-    const char *panel = block->b + weight_bytes(PAIRS, n * call->depth);
+    const char *panel = block->b + bytes_of(PAIRS, n * call->depth);
     Integers sums[2] = {0};
     for (int64_t d = 0; d < call->depth;)
       for (Group group = group_at(call, n, d); d < group.end; d++) {
-        __builtin_prefetch(panel + weight_bytes(PAIRS, d * WIDTH) + FETCH_AHEAD);
+        __builtin_prefetch(panel + bytes_of(PAIRS, d * WIDTH) + FETCH_AHEAD);
         UNROLLED for (int h = 0; h < 2; h++)
           sums[h] = multiply_pairs(sums[h], (Integers){0} + ((const int32_t *)block->a)[d],
                                    (Integers)load_from_panel(PAIRS, panel, d, h, group.zeros[h]));
@@ -53,21 +53,21 @@ INLINE void add_rows(const MatmulCall *call, const Block *block, int64_t d, cons
   const int64_t stride = call->p.n, end = block->n1;
   for (int64_t m = block->m0; m < block->m1; m++) {
     float *out = call->epilogue.out + (block->first_row + m) * call->p.columns + block->first_column;
-    const char *b = block->b + weight_bytes(type, d * stride);
+    const char *b = block->b + bytes_of(type, d * stride);
     Vector a[STREAMS];
     UNROLLED for (int i = 0; i < count; i++) a[i] = splat(block->a[m * call->p.image_stride + d + i]);
     int64_t n = block->n0;
     for (; n + LANES <= end; n += LANES) {
       Vector sum = d ? load(out + n) : (Vector){0};
       UNROLLED for (int i = 0; i < count; i++) {
-        __builtin_prefetch(b + weight_bytes(type, (i + STREAMS) * stride + n));
-        sum += a[i] * load_weights(type, b, i * stride + n);
+        __builtin_prefetch(b + bytes_of(type, (i + STREAMS) * stride + n));
+        sum += a[i] * load_as(type, b, i * stride + n);
       }
       store(out + n, sum);
     }
     if (n == end) continue;
     Vector sum = load_some(out + n, d ? end - n : 0);
-    for (int i = 0; i < count; i++) sum += a[i] * load_some_weights(type, b, i * stride + n, end - n);
+    for (int i = 0; i < count; i++) sum += a[i] * load_some_as(type, b, i * stride + n, end - n);
     store_some(out + n, sum, end - n);
   }
 }
@@ -79,15 +79,15 @@ INLINE void inner_products(const MatmulCall *call, const Block *block, int64_t m
   const float *a = block->a + m * stride;
   const char *b[4];
   UNROLLED for (int c = 0; c < 4; c++)
-    b[c] = block->b + weight_bytes(type, MIN(n + c, call->p.n - 1) * depth);
-  const char *ahead = b[0] + (m == block->m0 ? weight_bytes(type, 4 * depth) : 0);
+    b[c] = block->b + bytes_of(type, MIN(n + c, call->p.n - 1) * depth);
+  const char *ahead = b[0] + (m == block->m0 ? bytes_of(type, 4 * depth) : 0);
   Vector sums[3][4] = {0};
   int64_t d = 0;
   for (; d + LANES <= depth; d += LANES) {
-    UNROLLED for (int line = 0; line < weight_bytes(type, 4 * LANES); line += 64)
-      __builtin_prefetch(ahead + weight_bytes(type, 4 * d) + line, 0, 2);
+    UNROLLED for (int line = 0; line < bytes_of(type, 4 * LANES); line += 64)
+      __builtin_prefetch(ahead + bytes_of(type, 4 * d) + line, 0, 2);
     UNROLLED for (int c = 0; c < 4; c++) {
-      Vector column = load_weights(type, b[c], d);
+      Vector column = load_as(type, b[c], d);
       UNROLLED for (int r = 0; r < rows; r++) sums[r][c] += load(a + r * stride + d) * column;
     }
   }
@@ -98,7 +98,7 @@ INLINE void inner_products(const MatmulCall *call, const Block *block, int64_t m
   for (int r = 0; d < depth && r < rows; r++)
     for (int c = 0; c < 4 && n + c < block->n1; c++)
       out[r * call->p.columns + c] += sum_of(load_some(a + r * stride + d, depth - d) *
-                                             load_some_weights(type, b[c], d, depth - d));
+                                             load_some_as(type, b[c], d, depth - d));
 }
 
 INLINE void multiply_few_rows(const MatmulCall *call, const Block *block, const int type) {

@@ -12,7 +12,7 @@ INSTRUCTION_SET, PANEL_WIDTH, HAS_QUADS, _exports = _native.instruction_set() or
 
 HANDLERS = {RESERVED_PREFIX + name: address for name, _, address in _exports if address}
 MEMBERS = {name: members.replace(",", " ").split() for name, members, _ in _exports}
-_CHOICES = {
+CHOICES = {
     member: number
     for members in MEMBERS.values()
     for number, member in enumerate(members)
@@ -28,4 +28,4 @@ def struct(name: str, **fields: int | str) -> list[int]:
     values = [fields.pop(member, 0) for member in MEMBERS[name]]
     if fields:
         raise TypeError(f"the struct {name} has no fields {list(fields)}")
-    return [_CHOICES[value] if isinstance(value, str) else int(value) for value in values]
+    return [CHOICES[value] if isinstance(value, str) else int(value) for value in values]

@@ -213,6 +213,25 @@ void parallel_for(FFI_CallFrame *frame, int64_t threads, int64_t count,
   callers--;
 }
 
+typedef struct {
+  Call *call;
+  void (*body)(Call *, int64_t, int64_t);
+  int64_t count, tasks;
+} Runs;
+
+static void one_run(const void *context, int64_t task) {
+  const Runs *runs = context;
+  runs->body(runs->call, runs->count * task / runs->tasks, runs->count * (task + 1) / runs->tasks);
+}
+
+void *in_runs(FFI_CallFrame *frame, int64_t count, int64_t work, void (*body)(Call *, int64_t, int64_t)) {
+  Call call = {frame->args.args[0]->data, frame->args.args + 1, frame->rets.rets};
+  const int64_t threads = useful_threads(frame, work);
+  const Runs runs = {&call, body, count, MIN(count, threads == 1 ? 1 : threads * TASKS_PER_THREAD)};
+  parallel_for(frame, threads, runs.tasks, one_run, &runs);
+  return call.is_out_of_memory ? out_of_memory(frame) : NULL;
+}
+
 #define HUGE_PAGE ((uintptr_t)2 << 20)
 
 /* The plugin maps its large buffers afresh for each run, so each of their pages faults once. */

@@ -4,15 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+from pjrtctx._kernels import plain
 from pjrtctx._kernels.expressions import bits
-from pjrtctx._kernels.native import PANEL_WIDTH, Fields, struct
+from pjrtctx._kernels.native import CHOICES, PANEL_WIDTH, Fields, struct
 
 MAX_TAPS = 256  # matmul.h has the same number
 BLOCK_STEP = 16  # of which a block of weights must be a multiple
 # The custom calls that stand for such products until the passes. The second may round its rows.
 BLOCK_MATMULS = "pjrtctx_block_matmul", "pjrtctx_rounding_block_matmul"
 LIMITED_ATTENTION = "pjrtctx_limited_attention"
-PLACEHOLDERS = *BLOCK_MATMULS, LIMITED_ATTENTION
+PLACEHOLDERS = *BLOCK_MATMULS, LIMITED_ATTENTION, *(plain.PREFIX + name for name in plain.KERNELS)
 LEAST_CHANNELS = 4  # of a depthwise window; with fewer, most of each vector is wasted
 
 
@@ -38,9 +39,9 @@ class Window(NamedTuple):
         return self.taps[0] * (1 if self.dilations[1] == 1 and groups == 1 else self.taps[1])
 
 
-def epilogue(steps: Sequence[Fields], arrays: int, rooms: Sequence[int] = ()) -> list[int]:
+def epilogue(steps: Sequence[Fields], arrays: int, rooms: Sequence[int] = (), out_type: str = "FLOAT32") -> list[int]:
     """Returns what follows a kernel's own parameters: a Header and the steps. See epilogue.h."""
-    header = [len(steps), arrays, *rooms, *[0] * (3 - len(rooms))]
+    header = [len(steps), arrays, CHOICES.get(out_type, 0), *rooms, *[0] * (3 - len(rooms))]
     return header + [number for step in steps for number in struct("Step", **step)]
 
 
@@ -116,7 +117,10 @@ def _suits_winograd(window: Window, images: int, inputs: int, outputs: int) -> b
     return is_plain and is_faster and min(inputs, outputs) >= 16 and not inputs % (PANEL_WIDTH // 2)
 
 
-def depthwise(window: Window, images: int, channels: int, combination: str) -> Fields:
+def depthwise(
+    window: Window, images: int, channels: int, combination: str, zero: int | None = None
+) -> Fields:
+    """With a `zero`, the image is of unsigned bytes, from which that is taken."""
     pairs = {
         ("image_height", "image_width"): window.image,
         ("height", "width"): window.result,
@@ -128,6 +132,7 @@ def depthwise(window: Window, images: int, channels: int, combination: str) -> F
     }
     start = bits(-math.inf if combination == "LARGEST" else 0)
     fields: Fields = {"combination": combination, "start": start}
+    fields |= {} if zero is None else {"type": "UINT8", "zero": zero}
     return fields | {
         name: n for names, sizes in pairs.items() for name, n in zip(names, sizes, strict=True)
     }

@@ -35,11 +35,15 @@ INLINE Vector load_some(const float *address, int64_t count) {
 
 INLINE void store_some(float *address, Vector value, int64_t count) {
   if (count >= LANES) return store(address, value);
+#ifdef STORE_MASKED
+  STORE_MASKED(address, value, MAX(count, 0));
+#else
   float lanes[LANES];
   store(lanes, value);
   if (count <= 0) return;
   UNROLLED for (int size = LANES / 2, at = 0; size; size /= 2)
     if (count & size) memcpy(address + at, lanes + at, size * sizeof(float)), at += size;
+#endif
 }
 
 INLINE Vector choose(Integers mask, Vector chosen, Vector other) {
@@ -72,6 +76,12 @@ INLINE Integers widen_uint8(const void *p) { return (Integers)X86(cvtepu8_epi32)
 INLINE Words widen_uint16(const void *p) { return (Words)X86(cvtepu16_epi32)(LOAD_HALF(p)); }
 INLINE Vector widen_float16(const void *p) { return X86(cvtph_ps)(LOAD_HALF(p)); }
 INLINE Pairs widen_pairs(const void *p) { return (Pairs)X86(cvtepi8_epi16)(LOAD_HALF(p)); }
+INLINE void narrow_to_bytes(void *p, Integers x) { memcpy(p, (__typeof__(LOW_BYTES((Whole)x))[]){LOW_BYTES((Whole)x)}, LANES); }
+INLINE void narrow_to_float16(void *p, Vector x) {
+  const __typeof__(LOAD_HALF(p)) halves = X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT);
+  memcpy(p, &halves, sizeof halves);
+}
+INLINE Vector round_to_even(Vector x) { return ROUNDED(x); }
 #else
 #define HAS_QUADS false
 #define multiply_quads(sum, a, b) (abort(), sum)
@@ -97,9 +107,33 @@ INLINE Integers widen_uint8(const void *p) { return WIDEN(Integers, uint8_t, LAN
 INLINE Words widen_uint16(const void *p) { return WIDEN(Words, uint16_t, LANES, p); }
 INLINE Vector widen_float16(const void *p) { return WIDEN(Vector, _Float16, LANES, p); }
 INLINE Pairs widen_pairs(const void *p) { return WIDEN(Pairs, int8_t, 2 * LANES, p); }
+INLINE void narrow_to_bytes(void *p, Integers x) {
+  for (int lane = 0; lane < LANES; lane++) ((uint8_t *)p)[lane] = x[lane];
+}
+INLINE void narrow_to_float16(void *p, Vector x) {
+  for (int lane = 0; lane < LANES; lane++) memcpy((char *)p + 2 * lane, &(_Float16){x[lane]}, 2);
+}
+INLINE Vector round_to_even(Vector x) {
+  Integers sign = (Integers)x & INT32_MIN;
+  Vector size = (Vector)((Integers)x ^ sign); /* from 2^23 on, every float is an integer */
+  return choose(size < 0x1p23f, (Vector)((Integers)(size + 0x1p23f - 0x1p23f) | sign), x);
+}
 #endif
 
 INLINE Vector to_floats(Integers x) { return __builtin_convertvector(x, Vector); }
+
+/* Takes the lanes of the lower or upper halves of `a` and `b` in turn. */
+INLINE Vector interleaved(Vector a, Vector b, const bool upper) {
+#ifdef __clang__
+  Vector mixed;
+  UNROLLED for (int lane = 0; lane < LANES; lane++) mixed[lane] = (lane % 2 ? b : a)[lane / 2 + upper * LANES / 2];
+  return mixed;
+#else
+  Integers order;
+  UNROLLED for (int lane = 0; lane < LANES; lane++) order[lane] = lane % 2 * LANES + lane / 2 + upper * LANES / 2;
+  return __builtin_shuffle(a, b, order);
+#endif
+}
 
 INLINE Vector magnitude(Vector x) { return (Vector)((Integers)x & INT32_MAX); }
 
@@ -114,12 +148,6 @@ INLINE Integers is_before(int64_t count) {
   static const int32_t lanes[16] __attribute__((aligned(64))) = {0, 1, 2,  3,  4,  5,  6,  7,
                                                                  8, 9, 10, 11, 12, 13, 14, 15};
   return (Integers)load((const float *)lanes) < (int32_t)MIN(count, LANES);
-}
-
-INLINE Vector round_to_even(Vector x) {
-  Integers sign = (Integers)x & INT32_MIN;
-  Vector size = (Vector)((Integers)x ^ sign); /* from 2^23 on, every float is an integer */
-  return choose(size < 0x1p23f, (Vector)((Integers)(size + 0x1p23f - 0x1p23f) | sign), x);
 }
 
 INLINE float sum_of(Vector x) {

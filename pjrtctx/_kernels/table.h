@@ -2,6 +2,7 @@
    in a vector), ROWS (the rows in a tile) and NAME (what the set is called). */
 #include "simd.h"
 
+#include "types.h"
 #include "epilogue.h"
 #include "tiles.h"
 
@@ -11,11 +12,19 @@
 #include "attention.h"
 #include "elementwise.h"
 #include "copies.h"
+#include "scans.h"
+#include "selection.h"
+#include "forest.h"
+#include "recurrent.h"
+#include "doubles.h"
 
 /* Each handler, and the struct of its parameters. */
 #define EACH_KERNEL(X) \
   X(matmul, Matmul) X(window, Window) X(reduce, Rows) X(softmax, Rows) X(normalize, Rows) \
-  X(attention, Attention) X(elementwise, Elementwise) X(copy, Copy) X(narrow, Narrow)
+  X(attention, Attention) X(elementwise, Elementwise) X(copy, Copy) X(narrow, Narrow) \
+  X(rearrange, Rearrange) X(gather, Gather) X(blend, Blend) X(log_softmax, Scan) X(running_sum, Scan) \
+  X(extremes, Scan) X(top, Top) X(suppress, Suppress) X(forest, Forest) X(recurrent, Recurrent) \
+  X(multiply_doubles, Doubles)
 
 #define ENTRY_POINT(handler, Parameters)                           \
   static void *enter_##handler(FFI_CallFrame *frame) {             \
@@ -31,7 +40,7 @@ EACH_KERNEL(ENTRY_POINT)
 static const Export exports[] = {
     EACH_KERNEL(KERNEL)
     DECLARATION(Step), DECLARATION(Operation), DECLARATION(Source),
-    DECLARATION(Layout), DECLARATION(WeightType), DECLARATION(Combination),
+    DECLARATION(Layout), DECLARATION(Type), DECLARATION(Combination), DECLARATION(Cell),
     {NULL},
 };
 

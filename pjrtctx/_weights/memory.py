@@ -11,6 +11,7 @@ from contextlib import suppress
 import numpy as np
 
 from pjrtctx._drivers.interface import ALIGNMENT
+from pjrtctx._kernels import copies
 from pjrtctx._process import forking
 from pjrtctx._types.dtypes import Array, DType
 
@@ -56,12 +57,8 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 def copied(view: Array) -> Array:
-    """Returns a row-major copy. NumPy is quickest with the widest items that it knows."""
-    copy = empty(view.shape, view.dtype)
-    is_run = view.strides[-1] == view.itemsize and view.shape[-1] * view.itemsize <= 256
-    item = np.dtype(f"V{view.itemsize * (view.shape[-1] if is_run else 1)}")
-    item = np.dtype(f"u{item.itemsize}") if item.itemsize in (1, 2, 4, 8) else item
-    copy.view(item)[...] = view.view(item)
+    """Returns a row-major copy."""
+    copies.assign(copy := empty(view.shape, view.dtype), view)
     return copy
 
 

@@ -53,9 +53,13 @@ def create(
     rooms = [0 if span.size is None else span.room for span in spans]
     numbers = struct(handler, **parameters) + encoded_epilogue(steps, len(read), rooms)
     read = [span.size for span in spans if span.size is not None] + read
-    dense = ir.DenseElementsAttr.get(np.array(numbers, np.int64))
-    described = mlir.create("stablehlo.constant", [], [dense.type], value=dense).result
-    return mlir.ffi_call(RESERVED_PREFIX + handler, [described, *operands, *read], types).results[0]
+    given = [constant(numbers), *operands, *read]
+    return mlir.ffi_call(RESERVED_PREFIX + handler, given, types).results[0]
+
+
+def constant(parameters: Sequence[int]) -> Value:
+    dense = ir.DenseElementsAttr.get(np.array(parameters, np.int64))
+    return mlir.create("stablehlo.constant", [], [dense.type], value=dense).result
 
 
 def detach(op: Operation) -> None:

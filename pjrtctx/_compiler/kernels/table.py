@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pjrtctx._compiler.ir import matmuls
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation
-from pjrtctx._compiler.kernels import attention, blocks, convolution, depthwise, matmul, rows
+from pjrtctx._compiler.kernels import attention, blocks, convolution, depthwise, matmul, plain, rows
 
 
 class Kernel(NamedTuple):
@@ -27,6 +27,7 @@ KERNELS = (
     Kernel("depthwise", ("stablehlo.convolution",), depthwise.rewrite),
     Kernel("convolution", ("stablehlo.convolution",), convolution.rewrite),
     Kernel("blocks", ("stablehlo.custom_call",), blocks.rewrite),
+    Kernel("plain", ("stablehlo.custom_call",), plain.rewrite),
     Kernel("matmul", matmuls.NAMES, matmul.rewrite),
     Kernel("pool", ("stablehlo.reduce_window",), depthwise.rewrite_pool),
     Kernel("reduction", ("stablehlo.reduce",), rows.rewrite_reduction),

@@ -25,7 +25,15 @@ LEAST_SIZE = 2**14  # elements, below which NumPy is done before an expression i
 MAX_OPERATIONS = 24  # in one expression
 
 BOOL, INT32 = np.dtype(bool), np.dtype(np.int32)
+BYTES = np.dtype(np.uint8), np.dtype(np.int8)
+_DEFERRED = {FLOAT32, *BYTES} if INSTRUCTION_SET else set()
+_NARROW = list(epilogues.NARROW_TYPES) if INSTRUCTION_SET else []
+_CONVERSIONS = {(each, FLOAT32) for each in _NARROW} | {(FLOAT32, x) for x in _NARROW if x != BOOL}
 LEAST_NORMAL = float(np.finfo(np.float32).tiny)
+
+
+def _as_one(mask: Node) -> Node:
+    return Node("AND", mask, expressions.number(1))
 
 
 def _unequal(a: Node, b: Node) -> Node:
@@ -57,9 +65,12 @@ class Pending(NamedTuple):
 
     launch: Launch
     order: tuple[int, ...]
+    writes_bytes: bool
 
 
 class Deferred(NDArrayOperatorsMixin):
+    """If its type is a byte, its expression gives those whole numbers as floats."""
+
     def __init__(
         self,
         shape: tuple[int, ...],
@@ -72,13 +83,15 @@ class Deferred(NDArrayOperatorsMixin):
         self.shape, self.dtype, self.ndim, self.size = shape, dtype, len(shape), math.prod(shape)
         self._node, self._leaves = node, leaves
         self._pending, self._operations = pending, operations
-        self._array = leaves[0] if node.operation == "ARRAY" else None
+        self._array = leaves[0] if node is _FIRST and leaves[0].dtype == dtype else None
 
     def computed(self) -> Array:
         if self._array is None:
-            launch, order = self._pending or (None, None)
-            array = epilogues.evaluate(self.shape, self._node, self._leaves, launch, order)
-            self._array = array.view(INT32) != 0 if self.dtype == BOOL else array.view(self.dtype)
+            node = _node(_as_one, self._node) if self.dtype == BOOL else self._node
+            launch, order, writes_bytes = self._pending or (None, None, True)
+            dtype = self.dtype if writes_bytes or self.dtype == INT32 else FLOAT32
+            array = epilogues.evaluate(self.shape, node, self._leaves, launch, order, dtype)
+            self._array = array if dtype == self.dtype else converted(array, self.dtype)
             self._leaves, self._pending = (), None
         return self._array
 
@@ -87,7 +100,14 @@ class Deferred(NDArrayOperatorsMixin):
             return self
         if dtype == FLOAT32 and self.dtype == INT32 and self._array is None:
             return Deferred(self.shape, FLOAT32, _node(_TO_FLOAT, self._node), (), self._pending)
-        return self.computed().astype(dtype)
+        if dtype == FLOAT32 and self.dtype in BYTES and self._array is None:
+            own = self._node, self._leaves, self._pending, self._operations
+            return Deferred(self.shape, FLOAT32, *own)
+        if dtype == FLOAT32 and self.dtype in BYTES:
+            return Deferred(self.shape, FLOAT32, _FIRST, [self.computed()])
+        if self.dtype == FLOAT32 and dtype in BYTES:
+            return combined(FORMULAS[np.dtype(dtype).name], [self], np.dtype(dtype))
+        return converted(self.computed(), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if isinstance(options.get("out", [None])[0], Deferred):  # as in `x += 1`
@@ -119,18 +139,25 @@ def computed(x: Any) -> Any:
 
 
 def deferring(x: Any) -> Any:
-    """Returns a large array of float32 as a Deferred, and anything else as it is."""
-    if type(x) is np.ndarray and x.size >= LEAST_SIZE and x.dtype == FLOAT32 and INSTRUCTION_SET:
-        return Deferred(x.shape, FLOAT32, _leaf("ARRAY", 0), [x])
+    """Returns a large array of float32 or of bytes as a Deferred, and anything else as it is."""
+    if type(x) is np.ndarray and x.size >= LEAST_SIZE and x.dtype in _DEFERRED:
+        return Deferred(x.shape, x.dtype, _FIRST, [x])
     return x
 
 
+def converted(x: Any, dtype: Any) -> Any:
+    """Does what `astype` does. A float must be within the range of a whole type."""
+    if type(x) is np.ndarray and x.size >= LEAST_SIZE and (x.dtype, np.dtype(dtype)) in _CONVERSIONS:
+        return epilogues.evaluate(x.shape, _FIRST, [x], None, None, np.dtype(dtype))
+    return x.astype(dtype)
+
+
 def from_kernel(
-    launch: Launch, shape: Sequence[int], order: Sequence[int] = (), dtype: DType = FLOAT32
+    launch: Launch, shape: Sequence[int], order: Sequence[int] = (), dtype: DType = FLOAT32, writes_bytes: bool = False
 ) -> Any:
     """Returns a kernel's result. `order` has its axes as they lie in memory, if not in order."""
     if order or math.prod(shape) >= LEAST_SIZE:
-        pending = Pending(launch, tuple(order or range(len(shape))))
+        pending = Pending(launch, tuple(order or range(len(shape))), writes_bytes or dtype == INT32)
         result = Deferred(tuple(shape), dtype, _START, (), pending)
         return result if result.size >= LEAST_SIZE else result.computed()
     launch(out := np.empty(shape, dtype), epilogues.NO_STEPS, ())
@@ -141,8 +168,7 @@ def applied(name: str, x: Any) -> Any:
     """Applies one of the kernels' functions to float32, however few elements there are."""
     if isinstance(x, Deferred):
         return combined(FORMULAS[name], [x])
-    result = _node(FORMULAS[name], _leaf("ARRAY", 0))
-    return epilogues.evaluate(x.shape, result, [np.asarray(x)], None, None)
+    return epilogues.evaluate(x.shape, _node(FORMULAS[name], _FIRST), [np.asarray(x)], None, None)
 
 
 def chosen(condition: Any, a: Any, b: Any) -> Any:
@@ -178,15 +204,15 @@ def combined(
             nodes[at], leaves = x._node, [*leaves, *x._leaves[len(leaves) :]]
             pending, operations = pending or x._pending, operations + x._operations
     for at, x in ((at, x) for at, x in enumerate(operands) if at not in nodes):
-        if (array := np.asarray(x)).dtype == BOOL:
-            array = np.negative(array, dtype=INT32)  # a mask has all of its bits set, or none
-        elif array.size == 1:
+        if (array := np.asarray(x)).size == 1 and array.dtype != BOOL:
             if 0 < abs(number := float(array.item())) < LEAST_NORMAL:
                 return None
             nodes[at] = _leaf("NUMBER", expressions.bits(number))
             continue
         place = next((n for n, each in enumerate(leaves) if each is array), len(leaves))
         nodes[at], leaves[place : place + 1] = _leaf("ARRAY", place), [array]
+        if array.dtype == BOOL:  # a mask has all of its bits set, or none
+            nodes[at] = _node(FORMULAS["GT"], nodes[at], _leaf("NUMBER", 0))
     node = _node(formula, *map(nodes.__getitem__, range(len(operands))))
     if epilogues.steps_of(node) is None:
         return combined(formula, list(map(computed, operands)), dtype, has_mask)
@@ -201,11 +227,11 @@ def _node(formula: Callable[..., Node], *operands: Node) -> Node:
 
 @lru_cache(MAX_REMEMBERED)
 def _leaf(kind: str, index: int = 0) -> Node:
-    return Node(kind, index=index)
+    return _FIRST if (kind, index) == ("ARRAY", 0) else Node(kind, index=index)
 
 
 _broadcast = lru_cache(MAX_REMEMBERED)(np.broadcast_shapes)
-_START, _TO_FLOAT = Node("START"), partial(Node, "TO_FLOAT")
+_START, _FIRST, _TO_FLOAT = Node("START"), Node("ARRAY"), partial(Node, "TO_FLOAT")
 
 
 def _dtype(x: Any) -> Any:

@@ -27,8 +27,8 @@ MAX_REMEMBERED, REMEMBERED_SIZE = 2**13, 256  # results of arithmetic on shapes,
 MAX_DEFINITIONS = 8  # of one node, for inputs of different types or shapes
 # Besides the elementwise operators, these do little else with their first input.
 _DEFERRING = {
-    *("BatchNormalization", "BiasAdd", "BiasGelu", "FastGelu"),
-    *("QuantizeLinear", "DynamicQuantizeLinear"),
+    *("BatchNormalization", "BiasAdd", "BiasGelu", "FastGelu", "Trilu"),
+    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
 }
 
 

@@ -9,13 +9,16 @@ import numpy as np
 from pjrtctx._graph.interpreted import deferred, rows
 from pjrtctx._graph.interpreted.deferred import Deferred
 from pjrtctx._graph.interpreted.moves import append as append
+from pjrtctx._graph.interpreted.moves import concatenate as concatenate
 from pjrtctx._graph.interpreted.moves import index as index
 from pjrtctx._graph.interpreted.moves import pad as pad
+from pjrtctx._graph.interpreted.moves import reshape as reshape
 from pjrtctx._graph.interpreted.moves import scatter as scatter
 from pjrtctx._graph.interpreted.moves import split as split
 from pjrtctx._graph.interpreted.moves import take as take
 from pjrtctx._graph.interpreted.moves import take_along_axis as take_along_axis
 from pjrtctx._graph.interpreted.moves import written as written
+from pjrtctx._graph.interpreted.packing import dense as dense
 from pjrtctx._graph.interpreted.products import Centred
 from pjrtctx._graph.interpreted.products import einsum as einsum
 from pjrtctx._graph.interpreted.products import matmul as matmul

@@ -10,6 +10,7 @@ import numpy as np
 
 from pjrtctx._graph.element_types import FLOAT32
 from pjrtctx._graph.interpreted import deferred
+from pjrtctx._graph.interpreted.epilogues import kernel as kernel
 from pjrtctx._graph.interpreted.products import block_matmul as block_matmul
 from pjrtctx._graph.interpreted.products import block_matmuls as block_matmuls
 from pjrtctx._graph.interpreted.products import limited_attention as limited_attention
@@ -76,6 +77,8 @@ def bitcast_convert_type(x: Any, new_dtype: Any) -> Any:
 
 def convert(x: Any, dtype: Any) -> Any:
     """As in XLA, a float that a whole type cannot hold becomes the nearest that it can, or 0."""
+    if type(x) is deferred.Deferred and x.dtype == FLOAT32 and dtype in deferred.BYTES:
+        return x.astype(dtype)
     if dtype.kind in "iu" and "float" in x.dtype.name:
         wide, limits = (
             np.asarray(x, np.float64 if x.dtype.itemsize == 8 else FLOAT32),
@@ -87,7 +90,7 @@ def convert(x: Any, dtype: Any) -> Any:
             return np.where(
                 low, dtype.type(limits.min), np.where(high, dtype.type(limits.max), whole)
             )
-    return (x if np.can_cast(x.dtype, dtype, "unsafe") else x.astype(FLOAT32)).astype(dtype)
+    return deferred.converted(x if np.can_cast(x.dtype, dtype, "unsafe") else x.astype(FLOAT32), dtype)
 
 
 def slice_in_dim(x: Any, start: int, end: int, axis: int) -> Any:

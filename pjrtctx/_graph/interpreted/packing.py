@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pjrtctx._graph.interpreted.stored import Change, Stored
-from pjrtctx._kernels import layouts, parameters
+from pjrtctx._kernels import copies, layouts, parameters
 from pjrtctx._kernels.native import PANEL_WIDTH
 from pjrtctx._types.dtypes import Array
 
@@ -46,12 +46,7 @@ _MOVES: Any = SimpleNamespace(
 
 def dense(x: Array) -> Array:
     """Returns `x` in row-major order."""
-    if x.flags.c_contiguous or x.shape[-1] > 4:
-        return np.asarray(x, order="C")
-    out = np.empty(x.shape, x.dtype)
-    for at in range(x.shape[-1]):  # NumPy's own loop would go along that short axis
-        out[..., at] = x[..., at]
-    return out
+    return x if x.flags.c_contiguous else copies.copied(x)
 
 
 def panels(matrices: Array) -> Array:

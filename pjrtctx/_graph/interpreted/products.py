@@ -12,13 +12,14 @@ import numpy as np
 from pjrtctx._graph.element_types import FLOAT32
 from pjrtctx._graph.interpreted import packing
 from pjrtctx._graph.interpreted.deferred import INT32, from_kernel
-from pjrtctx._graph.interpreted.epilogues import MAX_REMEMBERED, NO_STEPS, encoded, launcher
+from pjrtctx._graph.interpreted.epilogues import MAX_REMEMBERED, NO_STEPS, encoded, kernel, launcher
 from pjrtctx._graph.interpreted.packing import Form, dense
 from pjrtctx._kernels import parameters
 from pjrtctx._kernels.native import HAS_QUADS, INSTRUCTION_SET, struct
 from pjrtctx._types.dtypes import Array
 
 EXACT_TERMS = 256  # products of bytes whose sum float32 holds exactly
+LEAST_DOUBLES = 2**13  # multiplications of float64, below which NumPy is quicker
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def matmul(a: Any, b: Any, preferred_element_type: Any = None) -> Any:
     if INSTRUCTION_SET and 0 not in a.shape and 0 not in b.shape:
         if a.dtype == b.dtype == FLOAT32:
             return _of_floats(np.asarray(a), b)
+        if a.dtype == b.dtype == np.float64 and a.shape[-2] * b.size >= LEAST_DOUBLES:
+            return _of_doubles(np.asarray(a), np.asarray(b))
         if isinstance(a, Centred) and isinstance(b, Centred) and a.is_of_bytes and b.is_of_bytes:
             return _of_bytes(a, b)
     return np.einsum("...ij,...jk->...ik", np.asarray(a), np.asarray(b))
@@ -67,6 +70,13 @@ def _of_floats(a: Array, b: Any) -> Any:
     form, operands = packing.floats(np.asarray(b), items := math.prod(batch), m)
     launch = launcher("matmul", _fields(items, m, n, k, form), dense(a), *operands)
     return from_kernel(launch, (*batch, m, n))
+
+
+def _of_doubles(a: Array, b: Array) -> Any:
+    if b.ndim == 2:
+        return kernel("multiply_doubles", a.reshape(-1, len(b)), b).reshape(*a.shape[:-1], -1)
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return kernel("multiply_doubles", *(np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))
 
 
 def _times(a: Array, words: int, n: int, right: packing.Right, dtype: Any = FLOAT32) -> Any:

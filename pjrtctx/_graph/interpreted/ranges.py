@@ -8,7 +8,7 @@ def padded(x: Any) -> Any:
     return x
 
 
-def filled(x: Any, padding: Any) -> Any:
+def filled(x: Any, padding: Any, axes: Any = None) -> Any:
     return x
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pjrtctx._graph.element_types import FLOAT32
-from pjrtctx._graph.interpreted.deferred import from_kernel
+from pjrtctx._graph.interpreted.deferred import deferring, from_kernel
 from pjrtctx._graph.interpreted.epilogues import (
     MAX_REMEMBERED,
     NO_STEPS,
@@ -105,4 +105,4 @@ def standardized(x: Any, first: int, epsilon: float, is_centred: bool) -> Any:
     if first == x.ndim - 1:
         return from_kernel(launch, x.shape)
     launch(out := np.empty(x.shape, FLOAT32), NO_STEPS, ())  # whose columns are several axes
-    return out
+    return deferring(out)

@@ -82,10 +82,11 @@ def one_hot_encoder(
         is_hot = find(x)[..., None] == np.arange(len(cats_strings))
     else:
         column = x[..., None]
-        is_hot = (column.astype(np.int64) == np.array(cats_int64s, np.int64)) & (column == column)
+        is_hot = column.astype(np.int64) == context.once(lambda: np.array(cats_int64s, np.int64))
+        is_hot = is_hot & (column == column) if x.dtype.kind == "f" else is_hot
     if not zeros:
         context.require(is_hot.any(-1), "a category is unknown")
-    return is_hot.astype(np.float32)
+    return lax.convert(is_hot, np.dtype(np.float32))
 
 
 @operator("ArrayFeatureExtractor", ML)

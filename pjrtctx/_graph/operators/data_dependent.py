@@ -2,13 +2,22 @@
 
 import numpy as np
 
-from pjrtctx._graph.operators.table import operator, require_shape
+from pjrtctx._graph.interface import lax
+from pjrtctx._graph.operators.table import Context, operator, require_shape
 from pjrtctx._graph.values import Known, Value
+from pjrtctx._kernels.expressions import bits
 
 
 @operator("NonZero")
 def nonzero(x: Value) -> Value:
-    return np.array(np.nonzero(np.atleast_1d(x)), np.int64)
+    """NumPy is many times quicker with one axis of booleans than with anything else."""
+    x = np.atleast_1d(x)
+    places = np.empty((x.ndim, len(rest := np.flatnonzero(x.astype(bool, copy=False)))), np.int64)
+    for axis in range(x.ndim - 1, 0, -1):
+        outer = rest // max(x.shape[axis], 1)
+        places[axis], rest = rest - outer * x.shape[axis], outer
+    places[0] = rest
+    return places
 
 
 @operator("Compress")
@@ -37,37 +46,38 @@ def non_max_suppression(
     score_threshold: Value = None,
     *,
     center_point_box: int = 0,
+    context: Context,
 ) -> Value:
     require_shape("list of boxes", boxes, [scores.shape[0], scores.shape[2], 4])
-    limit, selected = 0 if most is None else int(most.item()), []
-    overlap = 0 if iou_threshold is None else iou_threshold.reshape(())
-    is_candidate = scores == scores if score_threshold is None else scores > score_threshold.item()
-    for image, kind in np.argwhere(is_candidate.any(-1)).tolist():
-        places = np.flatnonzero(is_candidate[image, kind])
-        places = places[np.argsort(-scores[image, kind, places], kind="stable")]
-        a, b = np.split(boxes[image, places].T, 2)
-        ends = (a - b / 2, a + b / 2) if center_point_box else (np.minimum(a, b), np.maximum(a, b))
-        selected += [(image, kind, each) for each in places[_kept(*ends, overlap, limit)].tolist()]
-    return np.array(selected, np.int64).reshape(-1, 3)
+    limit = min(0 if most is None else int(most.item()), scores.shape[2])
+    overlap = np.float32(0 if iou_threshold is None else iou_threshold.item())
+    least = np.float32(np.nan if score_threshold is None else score_threshold.item())
+    if limit <= 0 or not scores.size:
+        return np.zeros((0, 3), np.int64)
+    if context.has_kernel_for(scores, np.float32) and boxes.dtype == np.float32:
+        limits = {"overlap": bits(overlap), "least": bits(least), "limit": limit}
+        has_least, is_centred = score_threshold is not None, center_point_box
+        kept = lax.kernel("suppress", boxes, scores, has_least=has_least, is_centred=is_centred, **limits)
+    else:
+        kept = np.full((*scores.shape[:2], limit), -1)
+        for row in np.ndindex(scores.shape[:2]):
+            own = scores[row]
+            places = np.flatnonzero(own == own if score_threshold is None else own > least)
+            places = places[np.argsort(-own[places], kind="stable")]
+            _suppress(boxes[row[0]], places, center_point_box, overlap, kept[row])
+    images, classes, _ = found = np.nonzero(kept >= 0)
+    return np.stack([images, classes, kept[found]], 1)
 
 
-def _kept(low: Value, high: Value, overlap: Value, limit: int, block: int = 64) -> list[int]:
-    """The best boxes come first. Each block of those that are left is compared with the rest."""
-    area, left, kept = (high - low).prod(0), np.arange(low.shape[1]), list[int]()
-
-    def covers(a: Value, b: Value) -> Value:
-        sides = np.minimum(high[:, a, None], high[:, None, b])
-        sides = np.maximum(sides - np.maximum(low[:, a, None], low[:, None, b]), 0)
-        shared = sides[0] * sides[1]
-        return shared / (area[b] + area[a, None] - shared) > overlap
-
-    while len(left) and len(kept) < limit:
-        first, left, chosen, is_gone = left[:block], left[block:], [], 0
-        rows = np.packbits(covers(first, first), -1, "little")
-        for at, (box, row) in enumerate(zip(first.tolist(), rows, strict=True)):
-            if not is_gone >> at & 1:
-                chosen.append(box)
-                is_gone |= int.from_bytes(row, "little")
-        if len(kept := kept + chosen) < limit:
-            left = left[~covers(np.array(chosen), left).any(0)]
-    return kept[: max(limit, 0)]
+def _suppress(boxes: Value, places: Value, is_centred: int, overlap: Value, kept: Value) -> None:
+    """Fills `kept` from `places`, which has the best boxes first."""
+    a, b = boxes[:, :2], boxes[:, 2:]
+    low, high = (a - b / 2, a + b / 2) if is_centred else (np.minimum(a, b), np.maximum(a, b))
+    area = (high - low).prod(1)
+    for at in range(len(kept)):
+        if not len(places):
+            return
+        kept[at], places = (best := places[0]), places[1:]
+        sides = np.minimum(high[best], high[places]) - np.maximum(low[best], low[places])
+        shared = np.maximum(sides, 0).prod(1)
+        places = places[~(shared / (area[best] + area[places] - shared) > overlap)]

@@ -22,6 +22,9 @@ def checked(indices: Value, size: Any, context: Context) -> Value:
     if isinstance(size, tuple) and sizes.varies(*size):
         return jnp.stack([checked(indices[..., at], n, context) for at, n in enumerate(size)], -1)
     is_static = is_known(indices) and not sizes.varies(size)
+    if is_static and indices.dtype == np.int64 and indices.size:
+        if indices.view(np.uint64).max() < (min(size) if isinstance(size, tuple) else size):
+            return indices
     size = (
         jnp.asarray(size, indices.dtype) if sizes.varies(size) else np.asarray(size, indices.dtype)
     )
@@ -30,7 +33,7 @@ def checked(indices: Value, size: Any, context: Context) -> Value:
 
 
 def take(x: Value, indices: Value, axis: int) -> Value:
-    is_short = ranges.padded(x).shape[axis] < 2**31
+    is_short = not is_known(indices) and ranges.padded(x).shape[axis] < 2**31
     return jnp.take(x, jnp.asarray(indices, np.int32 if is_short else None), axis)
 
 
@@ -66,7 +69,11 @@ def _along_axis(x: Value, indices: Value, axis: int, context: Context) -> tuple[
 
 @movement("GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int = 0, context: Context) -> Value:
-    return jnp.index(jnp.asarray(x), _along_axis(x, indices, axis, context))
+    places = _along_axis(x, indices, axis, context)
+    if is_known(x) and is_known(indices):
+        cut = (slice(None if at == axis % x.ndim else n) for at, n in enumerate(indices.shape))
+        return jnp.take_along_axis(x[tuple(cut)], places[axis], axis)
+    return jnp.index(jnp.asarray(x), places)
 
 
 def _by_tuples(x: Value, indices: Value, batch: int, context: Context) -> tuple[Value, ...]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pjrtctx._graph.interface import jnp
 from pjrtctx._graph.operators.table import ML, operator, prepared
 
 Function = Callable[[Any], Any]
@@ -42,22 +43,22 @@ def finder(keys: Any) -> Function:
     ordered, places = np.unique(keys, return_index=True)
 
     def find(x: Any) -> Any:
-        near = ordered[at := np.minimum(np.searchsorted(ordered, x), len(ordered) - 1)]
-        return np.where((near == x) | ((near != near) & (x != x)), places[at], -1)
+        near = jnp.take(ordered, at := jnp.searchsorted(ordered, x), 0)
+        return jnp.where((near == x) | ((near != near) & (x != x)), jnp.take(places, at, 0), -1)
 
     return find
 
 
-def _mapping(keys: Any, values: Any, default: Any) -> Function:
-    find, choices = finder(keys), np.append(values, np.array([default], values.dtype))
-    return lambda x: choices[find(x).ravel()].reshape(x.shape)
+def mapping(keys: Any, values: Any, default: Any) -> Function:
+    find, choices = finder(keys), np.append(np.array([default], values.dtype), values)
+    return lambda x: jnp.take(choices, find(x) + 1, 0)
 
 
 def _either_way(
     texts: Sequence[str], numbers: Sequence[int], attributes: Mapping[str, Any]
 ) -> Function:
     forth, back = (
-        _mapping(keys, values, label_default(attributes, values.dtype))
+        mapping(keys, values, label_default(attributes, values.dtype))
         for keys, values in (
             (np.array(texts, object), np.array(numbers, np.int64)),
             (np.array(numbers, np.int64), np.array(texts, object)),
@@ -71,7 +72,7 @@ def _label_encoder(**attributes: Any) -> Function:
     if classes := attributes.get("classes_strings"):
         return _either_way(classes, range(len(classes)), attributes)
     keys, values = listed(attributes, "keys"), listed(attributes, "values")
-    return _mapping(keys, values, label_default(attributes, values.dtype))
+    return mapping(keys, values, label_default(attributes, values.dtype))
 
 
 @prepared("CategoryMapper", ML)

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from pjrtctx._graph.element_types import DTYPES
-from pjrtctx._graph.interface import jnp, lax
+from pjrtctx._graph.interface import jnp, lax, ranges
 from pjrtctx._graph.operators.reductions import log_sum_exp
 from pjrtctx._graph.operators.table import (
     MICROSOFT,
@@ -53,24 +53,27 @@ def _along_axis(function: Callable[..., Value]) -> Callable[..., Value]:
         if sizes.is_same(x.size, 0):
             return x
         if context.opset >= 13 or axis in (-1, x.ndim - 1):
-            return jnp.asarray(function(x, axis=-1 if axis is None else axis), x.dtype)
+            return jnp.asarray(function(x, -1 if axis is None else axis, context), x.dtype)
         rows = x.reshape(math.prod(x.shape[: 1 if axis is None else axis]), -1)
-        return jnp.asarray(function(rows, axis=-1).reshape(x.shape), x.dtype)
+        return jnp.asarray(function(rows, -1, context).reshape(x.shape), x.dtype)
 
     return apply
 
 
-def _log_softmax(x: Value, axis: int) -> Value:
-    x = widened(x)
+def _log_softmax(x: Value, axis: int, context: Context) -> Value:
+    if context.has_kernel_for(x := widened(x), np.float32):
+        rows = jnp.swapaxes(x, axis, -1)
+        y = lax.kernel("log_softmax", ranges.filled(rows, -np.inf, [-1]))
+        return jnp.swapaxes(ranges.ranged(y, rows.shape), axis, -1)
     shifted = x - jnp.max(x, axis, keepdims=True)
     return shifted - log_sum_exp(shifted, axis, keepdims=True)
 
 
-def _hardmax(x: Value, axis: int) -> Value:
+def _hardmax(x: Value, axis: int, context: Context) -> Value:
     return jnp.indices(x.shape)[axis] == jnp.argmax(x, axis, keepdims=True)
 
 
-operator("Softmax")(_along_axis(lambda x, axis: jnp.softmax(x, axis)))
+operator("Softmax")(_along_axis(lambda x, axis, _: jnp.softmax(x, axis)))
 operator("LogSoftmax")(_along_axis(_log_softmax))
 operator("Hardmax")(_along_axis(_hardmax))
 

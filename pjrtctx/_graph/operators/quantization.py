@@ -97,7 +97,8 @@ def dequantize(
     y = jnp.asarray(x).astype(np.float32)
     if zero is not None and not (is_known(zero) and not zero.astype(np.float32).any()):
         y = y - spread(zero).astype(np.float32)
-    return jnp.asarray((y * spread(scale).astype(np.float32)).reshape(shape), dtype)
+    y = y * spread(scale).astype(np.float32)
+    return jnp.asarray(y.reshape(shape) if y.ndim > len(shape) else y, dtype)
 
 
 @operator("DynamicQuantizeLinear")

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from pjrtctx._graph.interface import jnp, lax
+import numpy as np
+
+from pjrtctx._graph.interface import jnp, lax, ranges
 from pjrtctx._graph.operators import arithmetic
 from pjrtctx._graph.operators.indexing import check_lengths
 from pjrtctx._graph.operators.table import (
@@ -12,7 +14,8 @@ from pjrtctx._graph.operators.table import (
     operator,
     require_shape,
 )
-from pjrtctx._graph.values import Packable, Value
+from pjrtctx._graph.values import Packable, Value, is_known
+from pjrtctx._kernels.plain import CELLS
 
 Activation = Callable[[Value], Value]
 # A cell takes the input's share of the gates, the states, the direction and its activations.
@@ -70,7 +73,8 @@ def _run(
     bias: Value,
     lengths: Value,
     initial: Sequence[Value],
-    size: int,
+    r: Value,
+    kind: str | None,
     *,
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
@@ -80,6 +84,8 @@ def _run(
     layout: int = 0,
     context: Context,
 ) -> tuple[Value, ...]:
+    """`kind` is the kernel's name for the cell, if it has one."""
+    size = r.shape[2]
     if layout:
         x, initial = x.swapaxes(0, 1), [None if s is None else s.swapaxes(0, 1) for s in initial]
     functions = _activations(
@@ -109,10 +115,47 @@ def _run(
             last = [jnp.where(lengths[:, None] > 0, each, 0) for each in last]
         return ys, *last
 
-    y, *states = (jnp.stack(parts) for parts in zip(*map(run, range(len(w))), strict=True))
+    is_usual = list(activations) in ([], list(defaults) * len(w))
+    if kind and is_usual and context.has_kernel_for(x, np.float32) and _is_worth_a_kernel(x):
+        y, *states = _by_kernel(kind, x, w, r, bias, lengths, initial, direction, context)
+    else:
+        y, *states = (jnp.stack(parts) for parts in zip(*map(run, range(len(w))), strict=True))
     if layout:
         return y.transpose(2, 1, 0, 3), *(each.swapaxes(0, 1) for each in states)
     return y.swapaxes(0, 1), *states
+
+
+def _is_worth_a_kernel(x: Value) -> bool:
+    """A program does a single step better as ordinary products."""
+    return is_known(x) or len(ranges.padded(x)) > 1
+
+
+def _by_kernel(
+    kind: str, x: Value, w: Value, r: Value, bias: Value, lengths: Value, initial: Sequence[Value], direction: str, context: Context,
+) -> tuple[Value, ...]:
+    (steps, items, _), (ways, width, size) = x.shape, r.shape
+    bias = np.zeros((ways, 2 * width), np.float32) if bias is None else bias
+    gates = jnp.matmul(x, w.reshape(ways * width, -1).T) + bias[:, :width].reshape(-1)
+    given = [*initial, None][:2]
+    first = [jnp.zeros((ways, items, size), np.float32) if s is None else s for s in given]
+    counts = jnp.full([items], jnp.asarray(steps), np.int32) if lengths is None else lengths
+    _, (gates, states, counts) = ranges.with_rows(
+        gates.swapaxes(0, 1), jnp.stack(first).transpose(2, 0, 1, 3), counts
+    )
+    y, last = lax.kernel(
+        "recurrent",
+        gates.swapaxes(0, 1).reshape(-1, len(gates), ways, width),
+        context.once(lambda r: jnp.dense(r.mT), r),
+        bias[:, width:],
+        states.transpose(1, 2, 0, 3),
+        counts.astype(np.int32),
+        cell=CELLS.index(kind),
+        is_reverse=direction == "reverse",
+    )
+    ends = [ranges.ranged(last[at], [ways, items, size]) for at in range(len(initial))]
+    if lengths is not None:
+        ends = [jnp.where(lengths[:, None] > 0, each, 0) for each in ends]
+    return ranges.ranged(y, [steps, ways, items, size]).swapaxes(0, 1), *ends
 
 
 def _recurrence(h: Value, r: Value, bias: Value, way: int, rows: slice = slice(None)) -> Value:
@@ -138,7 +181,8 @@ def rnn(
     ) -> list[Value]:
         return [f[0](_clipped(gates + _recurrence(states[0], r, bias, way), clip))]
 
-    return _run(cell, ["Tanh"], x, w, bias, lengths, [h], r.shape[2], context=context, **common)
+    kind = "PLAIN" if clip is None else None
+    return _run(cell, ["Tanh"], x, w, bias, lengths, [h], r, kind, context=context, **common)
 
 
 @operator("GRU")
@@ -171,8 +215,9 @@ def gru(
         )
         return [(1 - update) * f[1](_clipped(gates[:, last] + past, clip)) + update * h]
 
+    kind = None if clip is not None else "RESET_LATE" if linear_before_reset else "RESET_EARLY"
     return _run(
-        cell, ["Sigmoid", "Tanh"], x, w, bias, lengths, [h], size, context=context, **common
+        cell, ["Sigmoid", "Tanh"], x, w, bias, lengths, [h], r, kind, context=context, **common
     )
 
 
@@ -214,7 +259,8 @@ def lstm(
         bias,
         lengths,
         [h, c],
-        r.shape[2],
+        r,
+        "LONG_TERM" if clip is None and peepholes is None and not input_forget else None,
         context=context,
         **common,
     )

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pjrtctx._graph.interface import jnp, lax
+from pjrtctx._graph.interface import jnp, lax, ranges
 from pjrtctx._graph.operators.table import Context, operator
 from pjrtctx._graph.values import Known, Value, integers
 from pjrtctx._graph.varying import sizes
 from pjrtctx._graph.varying.sizes import Dim
+from pjrtctx._kernels.plain import NUMBERS
 
 
 def _real(x: Value) -> Value:
@@ -101,12 +102,19 @@ def _position_of(function: str) -> Callable[..., Value]:
 
 
 def _running(function: str, first: int) -> Callable[..., Value]:
-    def apply(x: Value, axis: Known, *, exclusive: int = 0, reverse: int = 0) -> Value:
-        x = jnp.moveaxis(x, axis.item(), 0)
-        x = x[::-1] if reverse else x
-        x = jnp.concatenate([jnp.full_like(x[:1], first), x[:-1]]) if exclusive else x
-        x = getattr(jnp, function)(x, axis=0, dtype=x.dtype)
-        return jnp.moveaxis(x[::-1] if reverse else x, 0, axis.item())
+    def apply(
+        x: Value, axis: Known, *, exclusive: int = 0, reverse: int = 0, context: Context
+    ) -> Value:
+        at = axis.item() % x.ndim
+        x = jnp.flip(x, at) if reverse else x
+        if exclusive:
+            x = jnp.moveaxis(x, at, 0)
+            x = jnp.moveaxis(jnp.concatenate([jnp.full_like(x[:1], first), x[:-1]]), 0, at)
+        if function == "cumsum" and context.has_kernel_for(x, *NUMBERS):
+            x = ranges.ranged(lax.kernel("running_sum", ranges.padded(x), axis=at), x.shape)
+        else:
+            x = getattr(jnp, function)(x, axis=at, dtype=x.dtype)
+        return jnp.flip(x, at) if reverse else x
 
     return apply
 
@@ -121,15 +129,26 @@ operator("CumProd")(_running("cumprod", 1))
 
 @operator("TopK")
 def top_k(
-    x: Value, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    x: Value, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 1, context: Context
 ) -> tuple[Value, Value]:
-    x = jnp.moveaxis(x, axis, -1)
-    if x.dtype.kind in "iu":
-        keys = x if largest else jnp.invert(x)
-    else:  # XLA would put -0 below 0, and order NaNs by their sign. NaN counts as the largest.
-        keys = jnp.where(x == 0, 0, x if largest else -x)
-        keys = jnp.where(x != x, np.copysign(np.nan, largest - 0.5).astype(x.dtype), keys)
-    last = jnp.lowest(x.dtype) if x.dtype.kind in "iu" else np.copysign(np.nan, -1)
-    places = lax.top_k(keys, integers(k)[0], last)
+    x, count = jnp.swapaxes(x, axis, -1), integers(k)[0]
+    most, extent = sizes.bound(count), ranges.padded(x).shape[-1]
+    # Sorting a row is quicker than a heap that holds much of it.
+    is_few = 0 < most <= min(max(extent // 16, 64), extent) and 0 <= count <= x.shape[-1]
+    if is_few and context.has_kernel_for(x, *NUMBERS):
+        last = jnp.lowest(x.dtype) if largest else np.nan if x.dtype.kind == "f" else jnp.highest(x.dtype)
+        places = lax.kernel("top", ranges.filled(x, last, [-1]), k=most, largest=largest)
+        places = ranges.ranged(places, [*x.shape[:-1], count])
+    else:
+        last = jnp.lowest(x.dtype) if x.dtype.kind in "iu" else np.copysign(np.nan, -1)
+        places = lax.top_k(_keys(x, largest), count, last).astype(np.int64)
     values = jnp.take_along_axis(x, places, -1, mode="clip")
-    return jnp.moveaxis(values, -1, axis), jnp.moveaxis(places, -1, axis).astype(np.int64)
+    return jnp.swapaxes(values, -1, axis), jnp.swapaxes(places, -1, axis)
+
+
+def _keys(x: Value, largest: int) -> Value:
+    """XLA would put -0 below 0, and order NaNs by their sign. NaN counts as the largest."""
+    if x.dtype.kind in "iu":
+        return x if largest else jnp.invert(x)
+    keys = jnp.where(x == 0, 0, x if largest else -x)
+    return jnp.where(x != x, np.copysign(np.nan, largest - 0.5).astype(x.dtype), keys)

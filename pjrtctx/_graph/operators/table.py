@@ -18,7 +18,7 @@ from functools import cached_property, partial, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
 from pjrtctx._graph.graph import Graph, Node
-from pjrtctx._graph.interface import lax
+from pjrtctx._graph.interface import lax, ranges
 from pjrtctx._graph.operators import axes
 from pjrtctx._graph.values import Known, Packable, Value
 from pjrtctx._kernels.native import INSTRUCTION_SET
@@ -50,6 +50,10 @@ class Context:
     def known(self, value: Value) -> Any:
         """Returns a value whose elements the operator must see."""
         return value
+
+    def has_kernel_for(self, x: Value, *dtypes: Any) -> bool:
+        """Returns whether `lax.kernel` may be given an array, if its kernel takes these types."""
+        return self.has_kernels and x.dtype in dtypes and ranges.padded(x).size > 0
 
     def require(self, holds: Value, complaint: str) -> None:
         """Makes the run fail unless every element of `holds` is true."""

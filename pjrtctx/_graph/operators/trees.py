@@ -1,4 +1,4 @@
-"""Ensembles of decision trees. Every row walks down every tree at once, a level at a time."""
+"""Ensembles of decision trees. Without our kernel, all rows walk down all trees a level at a time."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ TRANSFORMS = "NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"
 PATHS_AT_ONCE = 2**20  # rows times trees, which limits the memory
 
 _TESTS = le, lt, ge, gt, eq, ne
+# What each mode says of a value that is less than the threshold, equal, greater, and NaN.
+_OUTCOMES = np.array([test(np.array([-1, 0, 1, np.nan]), 0) for test in (*_TESTS, eq)])
 
 
 @dataclass
@@ -62,6 +64,29 @@ class Forest:
         """The last feature that it reads, whether a missing value may pass, and the least vote."""
         return self.features.max(initial=0), self.missing_is_true.any(), np.nanmin(self.votes)
 
+    @cached_property
+    def _for_kernel(self) -> tuple[Any, ...]:
+        """Returns the roots, nodes, members and votes of forest.h."""
+        is_leaf = self.children[:, 0] == np.arange(len(self.children))
+        is_true = _OUTCOMES[self.modes] | (self.missing_is_true[:, None] & (np.arange(4) == 3))
+        is_set = ~is_leaf & (self.modes == MODES.index("MEMBER"))
+        sets = np.sort(self.members if np.any(is_set) else np.zeros((len(is_leaf), 0)))
+        has_vote, has_member = ~np.isnan(self.votes), ~np.isnan(sets)
+        counts = has_vote.sum(1), has_member.sum(1)
+        runs = [np.column_stack([each.cumsum() - each, each]) for each in counts]
+        nodes = np.column_stack(
+            [
+                self.thresholds.astype(np.float64)[:, None].view(np.uint32),
+                np.take_along_axis(self.children, is_true.astype(int), 1),
+                self.features,
+                np.where(is_leaf[:, None], *runs),
+                is_set,
+            ]
+        )
+        votes = np.column_stack([self.votes[has_vote], np.nonzero(has_vote)[1]])
+        spares = np.append(sets[has_member], 0.0), np.vstack([votes, [0, 0]])
+        return self.roots.astype(np.uint32), nodes.astype(np.uint32), *spares
+
     def leaves(self, x: Value) -> Value:
         """Returns the leaf that each row reaches in each tree, as [trees, rows]."""
         modes, children, features, _ = self._tables
@@ -86,10 +111,21 @@ class Forest:
         roots = jnp.broadcast_to(self.roots.astype(np.int32)[:, None], (len(self.roots), len(x)))
         return lax.fori_loop(0, self.depth, descend, roots)
 
-    def scores(self, x: Value) -> Value:
+    def scores(self, x: Value, context: Context) -> Value:
         x = as_rows(x, self.thresholds.dtype)
-        if self.limits[0] >= x.shape[1]:
+        if self.depth and self.limits[0] >= x.shape[1]:
             raise ValueError(f"it reads feature {self.features.max()}, of {x.shape[1]}")
+        rows, targets = jnp.asarray(ranges.padded(x)), self.votes.shape[1]
+        if context.has_kernel_for(rows, np.float32, np.float64):
+            way = {"MIN": 1, "MAX": 2}.get(self.aggregate, 0)
+            total = lax.kernel("forest", rows, *self._for_kernel, targets=targets, combination=way)
+            total = (jnp.where(total != total, 0, total) if way else total).astype(x.dtype)
+        else:
+            total = self._by_levels(rows)
+        total = total / len(self.roots) if self.aggregate == "AVERAGE" else total
+        return ranges.ranged(total, [x.shape[0], targets])
+
+    def _by_levels(self, rows: Value) -> Value:
         combine = {"MIN": jnp.min, "MAX": jnp.max}.get(self.aggregate, jnp.sum)
         votes = self._tables[-1]
 
@@ -97,16 +133,13 @@ class Forest:
             total = combine(jnp.take(votes, self.leaves(rows), 0), 0)
             return jnp.where(total == self._fill, 0, total)
 
-        rows, most = jnp.asarray(ranges.padded(x)), max(PATHS_AT_ONCE // len(self.roots), 1)
-        share = -(-len(rows) // -(-max(len(rows), 1) // most))
-        if len(rows) <= most:
-            total = score(rows)
-        else:
-            rows = jnp.pad(rows, [(0, -len(rows) % share), (0, 0)])
-            total = lax.map(score, rows.reshape(-1, share, rows.shape[1]))
-            total = total.reshape(len(rows), -1)[: len(ranges.padded(x))]
-        total = total / len(self.roots) if self.aggregate == "AVERAGE" else total
-        return ranges.ranged(total, [x.shape[0], votes.shape[1]])
+        count, most = len(rows), max(PATHS_AT_ONCE // len(self.roots), 1)
+        if count <= most:
+            return score(rows)
+        share = -(-count // -(-count // most))
+        rows = jnp.pad(rows, [(0, -count % share), (0, 0)])
+        total = lax.map(score, rows.reshape(-1, share, rows.shape[1]))
+        return total.reshape(len(rows), -1)[:count]
 
 
 def _floats(given: Mapping[str, Any], name: str, context: Context) -> Any:
@@ -161,7 +194,7 @@ def regressor(
     def forest(dtype: Any) -> Forest:
         return _listed_forest(given, "target", n_targets, dtype, aggregate_function, context)
 
-    y = context.once(forest, x.dtype).scores(x)
+    y = context.once(forest, x.dtype).scores(x, context)
     base = _floats(given, "base_values", context)
     y = (y + base if base.size else y).astype(np.float32)
     return y if n_targets == 1 and post_transform != "PROBIT" else transformed(y, post_transform)
@@ -182,7 +215,7 @@ def classifier(
     forest = context.once(
         lambda t: _listed_forest(given, "class", count, t, "SUM", context), x.dtype
     )
-    y = forest.scores(x)
+    y = forest.scores(x, context)
     if len(labels) != 2 or len(voted) > 1:
         y = y + base if base.size else y
         return jnp.take(labels, y.argmax(1), 0), transformed(y.astype(np.float32), post_transform)
@@ -208,7 +241,7 @@ def ensemble(
     def forest(dtype: Any) -> Forest:
         return _numbered_forest(given, n_targets, dtype, AGGREGATES[aggregate_function], context)
 
-    y = context.once(forest, x.dtype).scores(x)
+    y = context.once(forest, x.dtype).scores(x, context)
     is_plain = n_targets == 1 and TRANSFORMS[post_transform] != "PROBIT"
     return y if is_plain else transformed(y, TRANSFORMS[post_transform])
 

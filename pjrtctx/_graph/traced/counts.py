@@ -143,7 +143,5 @@ def _suppress(
 @static("LabelEncoder", ML)
 def label_encoder(x: Value, **given: Any) -> Value:
     keys, values = lookups.listed(given, "keys"), lookups.listed(given, "values")
-    column = x[..., None]
-    is_key = (column == keys) | ((column != column) & (keys != keys))
-    default = np.array(lookups.label_default(given, values.dtype), values.dtype)
-    return jnp.where(is_key.any(-1), jnp.take(values, is_key.argmax(-1), 0), default)
+    y = lookups.mapping(keys, values, lookups.label_default(given, values.dtype))(padded(x))
+    return ranged(y, x.shape)

@@ -58,6 +58,11 @@ def __getattr__(name: str) -> Any:
     return getattr(jnp, name)
 
 
+def dense(x: Value) -> Value:
+    """Only the interpreter's arrays have an order in memory."""
+    return x
+
+
 def centred(x: Value, zero: Value) -> Value:
     """Returns whole numbers less their zero points, in int32."""
     x = asarray(x).astype(np.int32)

@@ -26,7 +26,7 @@ from pjrtctx._graph.traced.arrays import (
 )
 from pjrtctx._graph.varying import sizes
 from pjrtctx._graph.varying.sizes import Dim, Size
-from pjrtctx._kernels import layouts
+from pjrtctx._kernels import layouts, plain
 from pjrtctx._kernels.parameters import BLOCK_MATMULS, LIMITED_ATTENTION
 
 _ELEMENTWISE = """
@@ -55,6 +55,14 @@ def convert(x: Value, dtype: Any) -> Value:
 
 def standardized(*operands: Any) -> None:
     """The compiler's passes find such work themselves, where the operator spells it out."""
+
+
+def kernel(name: str, *operands: Value, **options: int) -> Value:
+    """Leaves a call that `_compiler/kernels/plain.py` hands to a kernel. No operand is Ranged."""
+    _, specs = plain.described(name, [(x.shape, x.dtype) for x in operands], **options)
+    call = jax.ffi.ffi_call(plain.PREFIX + name, [jax.ShapeDtypeStruct(*each) for each in specs])
+    results = call(*operands, **{key: np.int64(each) for key, each in options.items()})
+    return results[0] if len(results) == 1 else results
 
 
 def block_matmul(a: Value, b: Value, scales: Value, zeros: Value, rounds: bool) -> Value:

@@ -1,19 +1,16 @@
 """A step that the interpreter runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from pjrtctx._drivers._native import swap_allocator
 from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._graph.interpreted.interpreter import Interpreter
 from pjrtctx._graph.planning.steps import Step
-from pjrtctx._kernels import _native
-from pjrtctx._kernels.native import INSTRUCTION_SET
 from pjrtctx._model.loader import Loaded
-from pjrtctx._model.plans.run import Run
+from pjrtctx._model.plans.run import Run, with_kernels
 from pjrtctx._model.plans.setting import Setting
 from pjrtctx._types.errors import Error
 
@@ -41,7 +38,7 @@ class Interpreted:
         """Packs the weights now that a first call would."""
         if not self._is_packed:
             with suppress(Error):  # which that call will raise
-                _with_kernels(1, self._interpreter.pack)
+                with_kernels(1, self._interpreter.pack)
 
     def stages(self) -> list[Any]:
         return []
@@ -49,23 +46,10 @@ class Interpreted:
     def interpret(self, inputs: Sequence[Any], run: Run) -> tuple[list[Any], float]:
         """Returns the results, and the seconds that went to our kernels."""
         given, self.how = list(map(run.read, inputs)), "interpreted"
-        results, in_kernels = _with_kernels(run.threads, self._interpreter, *given)
+        results, in_kernels = with_kernels(run.threads, self._interpreter, *given)
         for at in self._donated:  # as a program would, so that a caller meets one behaviour
             if isinstance(inputs[at], Buffer):
                 inputs[at].delete()
         run.has_packed |= not self._is_packed
         self._is_packed = True
         return results, in_kernels
-
-
-def _with_kernels(threads: int, work: Callable[..., Any], *inputs: Any) -> tuple[Any, float]:
-    allocator = swap_allocator(None)
-    if INSTRUCTION_SET:
-        _native.begin_run(threads)
-    try:
-        with np.errstate(all="ignore"):
-            results = work(*inputs)
-    finally:
-        swap_allocator(allocator)
-        in_kernels = _native.end_run() if INSTRUCTION_SET else 0
-    return results, in_kernels

@@ -1,7 +1,7 @@
 """One call of a model: its checks, its results, and where its time goes."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Self
@@ -9,8 +9,10 @@ from typing import Any, Self
 import numpy as np
 
 from pjrtctx._compiler.contract import Contract
-from pjrtctx._drivers._native import release_free_memory
+from pjrtctx._drivers._native import release_free_memory, swap_allocator
 from pjrtctx._drivers.buffer import Buffer
+from pjrtctx._kernels import _native, copies
+from pjrtctx._kernels.native import INSTRUCTION_SET
 from pjrtctx._runtime import padded
 from pjrtctx._runtime.padded import PaddedBuffer
 from pjrtctx._types.dtypes import Array
@@ -81,7 +83,9 @@ class Run:
         owner = _owner(value)
         is_own = value.flags.carray and owner.nbytes == value.nbytes and id(owner) not in taken
         taken.add(id(owner))
-        return value if is_own else value.copy()
+        if is_own or value.size < copies.LEAST_COPIED:
+            return value if is_own else value.copy()
+        return with_kernels(self.threads, copies.copied, value)[0]
 
     def timing(self, step: Any) -> AbstractContextManager[None]:
         seconds = STEP_SECONDS.get()
@@ -95,6 +99,24 @@ class Run:
         name = f"{timed.step.name} for {timed.step.outputs[0]!r}", timed.how
         own = time.perf_counter() - start - (sum(seconds.values()) - before)
         seconds[name] = seconds.get(name, 0) + own
+
+
+def with_kernels(threads: int, work: Callable[..., Any], *inputs: Any) -> tuple[Any, float]:
+    """Returns the result of some work on arrays, and the seconds that went to our kernels."""
+    allocator = swap_allocator(None)
+    if INSTRUCTION_SET:
+        _native.begin_run(threads)
+    try:
+        results = _quietly(work, inputs)
+    finally:
+        swap_allocator(allocator)
+        in_kernels = _native.end_run() if INSTRUCTION_SET else 0
+    return results, in_kernels
+
+
+@np.errstate(all="ignore")
+def _quietly(work: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    return work(*inputs)
 
 
 def _owner(x: Any) -> Any:
