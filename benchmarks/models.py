@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -44,6 +45,7 @@ SENTENCE = {
     "input_lengths": np.array([46]),
     "scales": np.float32([0, 1, 0]),
 }
+PHOTO = {"image": image(1, 3, 224, 224)}
 # How to get each ONNX file, and its inputs.
 FILES = {
     "minilm-int8-16": (lambda: zoo.minilm("model_quantized"), zoo.tokens(1, 16)),
@@ -59,6 +61,12 @@ FILES = {
     "piper": (zoo.piper, SENTENCE),
     "voice": (zoo.voice_detector, VOICE),
     "detector": (zoo.detector, {"images": image(1, 3, 640, 640)}),
+    **{name: (partial(zoo.classifier, name), PHOTO) for name in ("resnet50", "mobilenet2")},
+    "resnet50-int8": (lambda: zoo.quantized(zoo.classifier("resnet50"), PHOTO), PHOTO),
+    "mobilenet2-int8": (
+        lambda: zoo.quantized(zoo.classifier("mobilenet2"), PHOTO, per_channel=True),
+        PHOTO,
+    ),
 }
 
 

@@ -1,10 +1,13 @@
 """The ONNX models that the benchmarks and the tests use. None of them is in this repository."""
 
+import os
 import subprocess
 import sys
 import tempfile
 import zipfile
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import platformdirs
@@ -140,3 +143,57 @@ def detector(size: int = 640, suppresses: bool = False) -> bytes:
         best = g("Unsqueeze", g("GatherND", scores, kept), [1])
         outputs = [g("Concat", g("Gather", g("Squeeze", boxes, [0]), places), best, kinds, axis=1)]
     return g.serialize({"images": np.zeros((1, 3, size, size), np.float32)}, outputs)
+
+
+def classifier(kind: str) -> bytes:
+    """Returns the layers of "resnet50" or "mobilenet2" with seeded weights, as PyTorch exports them."""
+    g, random, channels = Graph({}), np.random.default_rng(0), {"image": 3}
+
+    def conv(x: str, count: int, k: int = 1, stride: int = 1, groups: int = 1, gain: float = 1.4) -> str:
+        w = random.standard_normal((count, channels[x] // groups, k, k), np.float32)
+        bias = random.standard_normal(count, np.float32) / 10
+        how = {"strides": [stride] * 2, "pads": [k // 2] * 4, "group": groups}
+        y = g("Conv", x, w * (gain / w[0].size ** 0.5), bias, **how)
+        channels[y] = count
+        return y
+
+    def then(operator: str, x: str, *others: object, **attributes: object) -> str:
+        channels[y := g(operator, x, *others, **attributes)] = channels[x]
+        return y
+
+    def relu6(x: str) -> str:
+        return then("Clip", x, np.float32(0), np.float32(6))
+
+    if kind == "resnet50":
+        x = then("Relu", conv("image", 64, 7, 2))
+        x = then("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+        for width, depth in ((64, 3), (128, 4), (256, 6), (512, 3)):
+            for block in range(depth):
+                stride = 2 if width > 64 and not block else 1
+                y = then("Relu", conv(then("Relu", conv(x, width)), width, 3, stride))
+                y = conv(y, 4 * width, gain=0.3)
+                x = then("Relu", then("Add", y, x if block else conv(x, 4 * width, 1, stride)))
+    else:
+        x = relu6(conv("image", 32, 3, 2))
+        stages = (16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)
+        for width, depth, stride in stages:
+            for block in range(depth):
+                y = x if width == 16 else relu6(conv(x, 6 * channels[x]))
+                y = relu6(conv(y, channels[y], 3, 1 if block else stride, channels[y]))
+                x = then("Add", x, conv(y, width, gain=0.5)) if block else conv(y, width, gain=1)
+        x = relu6(conv(x, 1280))
+    w = random.standard_normal((1000, channels[x]), np.float32) / 40
+    y = g("Gemm", g("Flatten", g("GlobalAveragePool", x)), w, np.zeros(1000, np.float32), transB=1)
+    return g.serialize({"image": np.zeros((1, 3, 224, 224), np.float32)}, [y])
+
+
+def quantized(model: bytes, feed: dict[str, np.ndarray], **options: object) -> bytes:
+    """Returns what ONNX Runtime's `quantize_static` makes of a model, calibrated on one feed."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    from onnxruntime.quantization import quantize_static
+
+    reader = SimpleNamespace(get_next=partial(next, iter([feed]), None))
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.onnx")).write_bytes(model)
+        quantize_static(path, path, reader, **options)
+        return path.read_bytes()

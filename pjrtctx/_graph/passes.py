@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pjrtctx._graph import patterns
+from pjrtctx._graph import patterns, quantized
 from pjrtctx._graph.graph import OWN, Graph, Info, Model, Node, Stub, names
 from pjrtctx._types.dtypes import Array
 
@@ -63,6 +63,7 @@ def _tidied(
                 same.update(zip(node.outputs, twin, strict=False))
     outputs = [each._replace(name=same.get(each.name, each.name)) for each in graph.outputs]
     nodes = patterns.raised(_needed(kept, outputs), declared, names(outputs))
+    nodes = quantized.raised(nodes, constants, names(outputs))
     return Graph(_needed(nodes, outputs), graph.inputs, outputs, graph.message)
 
 

@@ -34,6 +34,11 @@ class Window(NamedTuple):
         both = [(1,) * (2 - len(each)) + tuple(each) for each in sizes]
         return cls._make([*both, ends[0::2], ends[1::2]])
 
+    def always_meets_image(self) -> bool:
+        """Returns whether every window is sure to have a pixel that is not padding."""
+        axes = zip(self.taps, self.dilations, self.before, self.after, strict=True)
+        return all(dilation == 1 and max(ends) < taps for taps, dilation, *ends in axes)
+
     def runs(self, groups: int) -> int:
         """Returns how many runs of memory a window has. Taps that lie side by side make one."""
         return self.taps[0] * (1 if self.dilations[1] == 1 and groups == 1 else self.taps[1])

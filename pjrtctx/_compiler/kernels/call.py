@@ -25,13 +25,15 @@ def replace(
 ) -> None:
     """Makes `handler` compute `result`, which it sees as a matrix of `parameters["columns"]`.
 
-    Kernels write float32 or int32, so a narrower float is converted afterwards. XLA allocates
+    Kernels write float32, int32 or bytes, so a narrower float is converted afterwards. XLA allocates
     `scratch` along with the run's other temporary arrays.
     """
-    fused = epilogue.following(result, int(parameters["columns"]))
+    writes_bytes = handler == "window" or arrays.has_type(result, "i32")
+    fused = epilogue.following(result, int(parameters["columns"]), writes_bytes)
     last = fused.result
     with mlir.rewriting(last) as redirect:
-        element = ir.Type.parse("i32" if arrays.has_type(last, "i32") else "f32")
+        is_whole = arrays.has_type(last, "i32", *epilogue.BYTES)
+        element = last.type.element_type if is_whole else ir.F32Type.get()
         types = [ir.RankedTensorType.get(last.type.shape, element), *scratch]
         redirect(
             mlir.convert(create(handler, parameters, operands, fused, types, spans), last.type)
@@ -51,7 +53,8 @@ def create(
 ) -> Value:
     steps, read = fused.build()
     rooms = [0 if span.size is None else span.room for span in spans]
-    numbers = struct(handler, **parameters) + encoded_epilogue(steps, len(read), rooms)
+    out_type = epilogue.BYTES.get(str(types[0].element_type), "FLOAT32")
+    numbers = struct(handler, **parameters) + encoded_epilogue(steps, len(read), rooms, out_type)
     read = [span.size for span in spans if span.size is not None] + read
     given = [constant(numbers), *operands, *read]
     return mlir.ffi_call(RESERVED_PREFIX + handler, given, types).results[0]

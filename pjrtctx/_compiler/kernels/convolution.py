@@ -26,8 +26,11 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
         side = Side.of(kernel, [], list(range(kernel.type.rank - 1)))
         weight = packing.find(side, constants)
         if groups == 1 and matmul.is_integer(op, image, weight):
-            fields, operands = packing.in_pairs(weight, run=inputs)
-            image, inputs = matmul.in_pairs(image), (inputs + 1) // 2
+            # Channels that are added would count in the sum of a window that meets the padding.
+            takes_quads = packing.is_centred(weight) or not inputs % 4
+            image, count, fields, operands = matmul.in_words(image, weight, inputs, takes_quads)
+            image = arrays.pad_to_multiple(image, image.type.rank - 1, count)
+            inputs = -(-inputs // count)
         elif matmul.is_float(op):
             image = arrays.cast(image, "f32")
             if groups > 1:

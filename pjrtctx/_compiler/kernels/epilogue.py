@@ -13,6 +13,7 @@ from pjrtctx._kernels.expressions import Node
 from pjrtctx._kernels.native import Fields
 
 MAX_OPERATIONS = 80  # enough for the exact GELU, as JAX writes it
+BYTES = {"i8": "INT8", "ui8": "UINT8"}  # as types.h names them
 
 
 class Access(NamedTuple):
@@ -49,9 +50,26 @@ def _as_floats(value: Value) -> Value:
     return mlir.create("stablehlo.bitcast_convert", [bits], [type]).result
 
 
-def following(start: Value, columns: int) -> Epilogue:
+def bytes_behind(value: Value) -> Value | None:
+    op = mlir.producer(value, "stablehlo.convert")
+    return op.operands[0] if op and arrays.has_type(op.operands[0], *BYTES) else None
+
+
+def following(start: Value, columns: int, writes_bytes: bool = False) -> Epilogue:
     """Returns the longest epilogue after `start` of which the program needs only the last value."""
-    nodes, accesses = {start: Node("START")}, list[Access]()
+    return _longest(start, Node("START"), [], columns, writes_bytes)
+
+
+def starting_with(op: Operation, columns: int) -> Epilogue | None:
+    """Returns the longest one that also does `op`, and so needs no kernel before it."""
+    first = _node(op, {}, accesses := list[Access](), columns)
+    return first and _longest(op.result, first, accesses, columns, writes_bytes=True)
+
+
+def _longest(
+    start: Value, first: Node, accesses: list[Access], columns: int, writes_bytes: bool
+) -> Epilogue:
+    nodes = {start: first}
     operations: list[Operation] = []
     candidates = []
     waiting = set(mlir.users(start)) if arrays.has_type(start, "f32", "i32") else set()
@@ -62,7 +80,7 @@ def following(start: Value, columns: int) -> Epilogue:
             break
         nodes[op.result] = node
         operations.append(op)
-        if not waiting and arrays.has_type(op.result, "f32"):
+        if not waiting and arrays.has_type(op.result, "f32", *(BYTES if writes_bytes else ())):
             candidates.append((list(operations), list(accesses)))
         waiting.update(mlir.users(op.result))
     for operations, accesses in reversed(candidates):
@@ -83,8 +101,7 @@ def _node(
     if name == "reshape":
         return nodes[operands[0]]
     if name == "convert":
-        is_to_float = arrays.has_type(operands[0], "i32") and arrays.has_type(op.result, "f32")
-        return Node("TO_FLOAT", nodes[operands[0]]) if is_to_float else None
+        return _converted(nodes[operands[0]], operands[0], op.result)
     if name not in expressions.FORMULAS or live.mask_of(op):  # which is for the next kernel
         return None
     inputs = []
@@ -97,6 +114,10 @@ def _node(
         elif not is_mask and (number := arrays.splat(value)) is not None:
             inputs.append(expressions.number(number))
         elif value.type.shape == op.result.type.shape and (
+            node := _dequantized(value, accesses, columns)
+        ):
+            inputs.append(node)
+        elif value.type.shape == op.result.type.shape and (
             access := next(_accesses(value, math.prod(op.result.type.shape), columns), None)
         ):
             inputs.append(Node("ARRAY", index=len(accesses)))
@@ -108,6 +129,31 @@ def _node(
     if name == "add" and any(x.number for x in inputs) and rounding.is_delicate(op.result):
         return Node("ROUNDED_ADD", *inputs)
     return expressions.FORMULAS[name](*inputs)
+
+
+def _converted(node: Node, old: Value, new: Value) -> Node | None:
+    """The steps hold a byte as a float."""
+    if arrays.has_type(old, "f32") and (name := BYTES.get(str(new.type.element_type))):
+        return expressions.FORMULAS[name.lower()](node)
+    if not arrays.has_type(new, "f32"):
+        return None
+    if arrays.has_type(old, "i32"):
+        return Node("TO_FLOAT", node)
+    return node if arrays.has_type(old, *BYTES) else None
+
+
+def _dequantized(value: Value, accesses: list[Access], columns: int, depth: int = 2) -> Node | None:
+    """Reads bytes where they lie, and takes their zero point and their scale along."""
+    if (stored := bytes_behind(value)) and arrays.has_type(value, "f32"):
+        if access := next(_accesses(stored, math.prod(value.type.shape), columns), None):
+            kind = BYTES[str(stored.type.element_type)]
+            accesses.append(access._replace(strides=access.strides | {"type": kind}))
+            return Node("ARRAY", index=len(accesses) - 1)
+    op = mlir.producer(value, "stablehlo.subtract", "stablehlo.multiply") if depth else None
+    if op and (number := arrays.splat(op.operands[1])) is not None:
+        if inner := _dequantized(op.operands[0], accesses, columns, depth - 1):
+            return expressions.FORMULAS[_name(op)](inner, expressions.number(number))
+    return None
 
 
 def _name(op: Operation) -> str:

@@ -4,7 +4,7 @@ from pjrtctx._compiler.ir import arrays, matmuls, mlir
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.matmuls import Side
 from pjrtctx._compiler.ir.mlir import Operation, Value, ir
-from pjrtctx._compiler.kernels import call, live, packing
+from pjrtctx._compiler.kernels import call, epilogue, live, packing
 from pjrtctx._compiler.kernels.live import Span
 from pjrtctx._compiler.kernels.packing import FLOATS, Weight
 from pjrtctx._kernels import layouts, parameters
@@ -28,14 +28,9 @@ def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
         value, sizes = live.unmasked(left.value, [*left.batch, *left.free])
         left, spans = left._replace(value=value), live.spans(value, left.free, sizes) * (items == 1)
         if is_integer(op, value, weight):
-            a = arrays.reshape(left.arranged(*left[1:]), [items * m, k])
-            if HAS_QUADS and items == 1 and (zero := _unsigned_zero(value)):
-                a, k_in_words = _in_quads(a, zero), (k + 3) // 4
-                fields, operands = packing.in_quads(weight)
-                operands.append(zero)
-            else:
-                a, k_in_words = in_pairs(a), (k + 1) // 2
-                fields, operands = packing.in_pairs(weight, run=k)
+            narrow, count, fields, operands = in_words(value, weight, k, takes_quads=items == 1)
+            a = arrays.reshape(left._replace(value=narrow).arranged(*left[1:]), [items * m, k])
+            a, k_in_words = arrays.pad_to_multiple(a, 1, count), -(-k // count)
         elif is_float(op):
             a, k_in_words = arrays.cast(left.arranged(*left[1:]), "f32"), k
             if not weight.is_packable and weight.scale and packing.has_column_scales(weight):
@@ -78,13 +73,21 @@ def _unsigned_zero(centred: Value) -> Value | None:
     return shift
 
 
-def _in_quads(a: Value, zero: Value) -> Value:
-    a = mlir.elementwise("add", arrays.cast(a, "i32"), arrays.broadcast(zero, [], a.type.shape))
-    return arrays.pad_to_multiple(arrays.cast(a, "ui8"), 1, 4)
+def _unsigned(centred: Value, zero: Value) -> Value:
+    wide = arrays.broadcast(zero, [], centred.type.shape)
+    if (stored := epilogue.bytes_behind(_terms(centred)[0])) and arrays.has_type(stored, "ui8"):
+        return arrays.transpose(stored, arrays.untransposed(centred)[1])
+    return arrays.cast(mlir.elementwise("add", arrays.cast(centred, "i32"), wide), "ui8")
 
 
-def in_pairs(a: Value) -> Value:
-    return arrays.pad_to_multiple(arrays.cast(a, "i16"), a.type.rank - 1, 2)
+def in_words(
+    centred: Value, weight: Weight, run: int, takes_quads: bool
+) -> tuple[Value, int, Fields, list[Value]]:
+    """Returns the left side in narrow numbers, how many of those make a word, and the right side."""
+    if HAS_QUADS and takes_quads and (zero := _unsigned_zero(centred)):
+        fields, operands = packing.in_quads(weight, run)
+        return _unsigned(centred, zero), 4, fields, [*operands, zero]
+    return arrays.cast(centred, "i16"), 2, *packing.in_pairs(weight, run)
 
 
 def right_side(weight: Weight, as_written: Side) -> tuple[Fields, list[Value]]:

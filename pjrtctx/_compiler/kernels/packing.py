@@ -174,16 +174,19 @@ def in_pairs(weight: Weight, run: int) -> tuple[Fields, list[Value]]:
     return fields, [*operands, zeros, zeros]  # the scales are read and ignored
 
 
-def in_quads(weight: Weight) -> tuple[Fields, list[Value]]:
+def is_centred(weight: Weight) -> bool:
+    return weight.zero is None and arrays.has_type(weight.side.value, "i8")
+
+
+def in_quads(weight: Weight, run: int) -> tuple[Fields, list[Value]]:
     """Packs one 8-bit matrix in quads, with each column's sum less its zero points."""
     matrices, zeros = _signed(weight)
     depth, zeros = matrices.type.shape[1], arrays.cast(zeros, "i32")
-    fields, operands = _in_words(weight, matrices, depth, 4)
+    fields, operands = _in_words(weight, matrices, run, 4)
     sums = arrays.reshape(arrays.total(arrays.cast(matrices, "i32"), 1), zeros.type.shape)
     offsets = mlir.elementwise("multiply", zeros, arrays.filled(depth, zeros))
     sums = mlir.elementwise("subtract", sums, offsets)
-    is_centred = weight.zero is None and arrays.has_type(weight.side.value, "i8")
-    fields |= {"weight_type": "QUADS", "zero_stride": 0 if is_centred else PANEL_WIDTH}
+    fields |= {"weight_type": "QUADS", "zero_stride": 0 if is_centred(weight) else PANEL_WIDTH}
     return fields, [*operands, required(_panels(sums)), required(_panels(zeros))]
 
 

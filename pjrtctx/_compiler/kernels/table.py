@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pjrtctx._compiler.ir import matmuls
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation
-from pjrtctx._compiler.kernels import attention, blocks, convolution, depthwise, matmul, plain, rows
+from pjrtctx._compiler.kernels import attention, blocks, convolution, depthwise, matmul, plain, quantize, rows
 
 
 class Kernel(NamedTuple):
@@ -31,4 +31,5 @@ KERNELS = (
     Kernel("matmul", matmuls.NAMES, matmul.rewrite),
     Kernel("pool", ("stablehlo.reduce_window",), depthwise.rewrite_pool),
     Kernel("reduction", ("stablehlo.reduce",), rows.rewrite_reduction),
+    Kernel("quantize", ("stablehlo.divide",), quantize.rewrite),
 )

@@ -8,7 +8,6 @@
 #include <sys/mman.h>
 #endif
 
-#define ALIGNMENT 64 /* which the kernels like, and XLA needs to read an array where it lies */
 #define LEAST_KEPT 32768
 #define MOST_BLOCKS 256
 #define MOST_IDLE_RUNS 64
@@ -96,4 +95,14 @@ PyObject *swap_allocator(PyObject *module, PyObject *earlier) {
   if (!capsule && !(capsule = PyCapsule_New(&handler, "mem_handler", NULL))) return NULL;
   for (run++; kept_count && header_of(kept[0])->run < run - MOST_IDLE_RUNS;) drop_oldest();
   return PyDataMem_SetHandler(capsule);
+}
+
+PyObject *copy_in_arena(PyArrayObject *array) {
+  PyObject *earlier = swap_allocator(NULL, Py_None);
+  if (!earlier) return NULL;
+  PyObject *copy = PyArray_NewLikeArray(array, NPY_CORDER, NULL, 0);
+  Py_XDECREF(swap_allocator(NULL, earlier));
+  Py_DECREF(earlier);
+  if (copy) copy_bytes(PyArray_DATA((PyArrayObject *)copy), PyArray_DATA(array), PyArray_NBYTES(array));
+  return copy;
 }

@@ -157,13 +157,37 @@ static int transfer_to_host(Buffer *buffer, PyArrayObject *array, Completion **c
   return client_check(client, error) < 0 ? -1 : completion_watch(client, args.event, copy);
 }
 
-PyArrayObject *empty_array(PyObject *shape, PyObject *dtype) {
+static PyArrayObject *array_at(void *address, PyObject *shape, PyObject *dtype) {
   npy_intp dims[NPY_MAXDIMS];
   int rank = (int)PyTuple_GET_SIZE(shape);
   for (int axis = 0; axis < rank; axis++)
     dims[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, axis));
-  return (PyArrayObject *)PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype),
-                                               rank, dims, NULL, NULL, 0, NULL);
+  return (PyArrayObject *)PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype), rank, dims,
+                                               NULL, address, address ? NPY_ARRAY_CARRAY : 0, NULL);
+}
+
+PyArrayObject *empty_array(PyObject *shape, PyObject *dtype) { return array_at(NULL, shape, dtype); }
+
+static void let_go(PyObject *capsule) {
+  Buffer *buffer = PyCapsule_GetPointer(capsule, NULL);
+  buffer_unpin(buffer);
+  Py_DECREF(buffer);
+}
+
+PyObject *buffer_as_array(Buffer *buffer) {
+  Py_ssize_t bytes = PyDataType_ELSIZE((PyArray_Descr *)buffer->dtype);
+  for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(buffer->shape); axis++)
+    bytes *= PyLong_AsSsize_t(PyTuple_GET_ITEM(buffer->shape, axis));
+  if (bytes < SHARED_BYTES || !buffer_is_plain_memory(buffer)) Py_RETURN_NONE;
+  void *address;
+  if (buffer_pin(buffer, &address) < 0) return NULL;
+  PyObject *owner = PyCapsule_New(buffer, NULL, let_go);
+  if (!owner) return buffer_unpin(buffer), NULL;
+  buffer_delete((Buffer *)Py_NewRef(buffer));
+  PyArrayObject *array = array_at(address, buffer->shape, buffer->dtype);
+  if (!array) Py_DECREF(owner);
+  else if (PyArray_SetBaseObject(array, owner) < 0) Py_CLEAR(array);
+  return (PyObject *)array;
 }
 
 int download_start(Download *download, Buffer *buffer) {

@@ -34,6 +34,7 @@ typedef struct {
   int64_t *kept; /* inputs that the program would take over, but must not */
   void ***input_lists, ***output_lists, **events; /* these have an entry per device */
   Py_ssize_t held;
+  bool may_borrow; /* whether the caller waits for the run, and so keeps its arrays as they are */
 } Launch;
 
 static bool array_fits(PyObject *value, Operand *input) {
@@ -59,13 +60,15 @@ static bool is_idle(Buffer *staging) {
 }
 
 /* Making a buffer costs a quarter of a tiny call, so on the host an idle one is filled again. */
-static Buffer *upload(Launcher *self, Operand *input, PyArrayObject *array) {
+static Buffer *upload(Launcher *self, Operand *input, PyArrayObject *array, bool may_borrow) {
   if (is_idle(input->staging)) {
     memcpy(input->staging_address, PyArray_DATA(array), PyArray_NBYTES(array));
     return (Buffer *)Py_NewRef(input->staging);
   }
+  const bool borrows = may_borrow && self->client->on_host && !input->donated &&
+                       PyArray_NBYTES(array) >= SHARED_BYTES && (uintptr_t)PyArray_DATA(array) % ALIGNMENT == 0;
   Buffer *buffer = buffer_upload(self->client, array, input->shape, input->device,
-                                 input->device_handle, false);
+                                 input->device_handle, borrows);
   if (buffer && !input->staging && !input->donated && PyArray_NBYTES(array) > 0 &&
       PyArray_NBYTES(array) < SMALL_COPY_BYTES && buffer_is_plain_memory(buffer)) {
     if (buffer_address(buffer, &input->staging_address) < 0) Py_CLEAR(buffer);
@@ -84,7 +87,7 @@ static int hold_inputs(Launcher *self, PyObject *const *arguments, Launch *launc
       if (((Buffer *)value)->deleted) return 0;
       buffer = (Buffer *)Py_NewRef(value);
     } else if (array_fits(value, input)) {
-      buffer = upload(self, input, (PyArrayObject *)value);
+      buffer = upload(self, input, (PyArrayObject *)value, launch->may_borrow);
       if (!buffer) return -1;
     } else {
       return 0;
@@ -215,7 +218,7 @@ static int follow_client(Launcher *self) {
   return 0;
 }
 
-static PyObject *Launcher_start(Launcher *self, PyObject *arguments) {
+static PyObject *start(Launcher *self, PyObject *arguments, bool may_borrow) {
   if (client_enter(self->client) < 0) return NULL;
   if (self->generation != self->client->generation && follow_client(self) < 0) {
     client_leave(self->client);
@@ -232,7 +235,8 @@ static PyObject *Launcher_start(Launcher *self, PyObject *arguments) {
                      .input_lists = (void ***)(memory + 3 * inputs),
                      .output_lists = (void ***)(memory + 3 * inputs + devices),
                      .events = (void **)(memory + 3 * inputs + 2 * devices),
-                     .output_handles = (void **)(memory + 3 * inputs + 3 * devices)};
+                     .output_handles = (void **)(memory + 3 * inputs + 3 * devices),
+                     .may_borrow = may_borrow};
     Py_SETREF(results, memory ? launch_with(self, PySequence_Fast_ITEMS(arguments), &launch)
                               : PyErr_NoMemory());
     for (Py_ssize_t i = 0; i < launch.held; i++) {
@@ -245,11 +249,59 @@ static PyObject *Launcher_start(Launcher *self, PyObject *arguments) {
   return results;
 }
 
+static PyObject *Launcher_start(Launcher *self, PyObject *arguments) { return start(self, arguments, false); }
+
 static bool is_busy_for_another_thread(Client *client) {
   if (client->launcher == PyThread_get_thread_ident() || client->refusal != Py_None || client->leaked)
     return false;
   completion_forget_done(client);
   return client->calls || PyList_GET_SIZE(client->pending);
+}
+
+/* Returns the arguments with a copy of each large array that the plugin cannot read where it lies.
+   The plugin's own copy would land on fresh pages, which takes several times as long. */
+static PyObject *aligned(Launcher *self, PyObject *arguments) {
+  PyObject *own = Py_NewRef(arguments);
+  const Py_ssize_t count = self->client->on_host && PyTuple_Check(arguments) ? PyTuple_GET_SIZE(arguments) : 0;
+  for (Py_ssize_t i = 0, at = 0; own && count == self->argument_count && i < self->input_count; i++) {
+    if (self->inputs[i].bound) continue;
+    PyArrayObject *array = (PyArrayObject *)PyTuple_GET_ITEM(arguments, at++);
+    if (!PyArray_CheckExact(array) || PyArray_NBYTES(array) < SHARED_BYTES || self->inputs[i].donated ||
+        (uintptr_t)PyArray_DATA(array) % ALIGNMENT == 0 || !array_fits((PyObject *)array, &self->inputs[i]))
+      continue;
+    PyObject *items = PySequence_List(own), *copy = items ? copy_in_arena(array) : NULL;
+    Py_SETREF(own, copy && PyList_SetItem(items, at - 1, copy) == 0 ? PyList_AsTuple(items) : NULL);
+    Py_XDECREF(items);
+  }
+  return own;
+}
+
+/* Replaces each Buffer. Many copies are started before any is waited for, because each wait is a trip to the device. */
+static int to_arrays(PyObject *results) {
+  Download downloads[256];
+  Py_ssize_t places[256];
+  bool is_whole = true;
+  for (Py_ssize_t at = 0; is_whole && at < PyTuple_GET_SIZE(results);) {
+    int count = 0;
+    for (; is_whole && at < PyTuple_GET_SIZE(results) && count < (int)Py_ARRAY_LENGTH(downloads); at++) {
+      Buffer *buffer = (Buffer *)PyTuple_GET_ITEM(results, at);
+      PyObject *shared = buffer_as_array(buffer);
+      if (shared == Py_None) {
+        Py_DECREF(shared);
+        if ((is_whole = download_start(downloads + count, buffer) == 0)) places[count++] = at;
+      } else if ((is_whole = shared != NULL)) {
+        PyTuple_SET_ITEM(results, at, shared);
+        Py_DECREF(buffer);
+      }
+    }
+    for (int i = 0; i < count; i++) {
+      PyObject *array = download_finish(downloads + i, is_whole);
+      if (!(is_whole = array != NULL)) continue;
+      PyTuple_SET_ITEM(results, places[i], array);
+      Py_DECREF(downloads[i].buffer);
+    }
+  }
+  return is_whole ? 0 : -1;
 }
 
 static PyObject *Launcher_run(Launcher *self, PyObject *arguments) {
@@ -258,23 +310,10 @@ static PyObject *Launcher_run(Launcher *self, PyObject *arguments) {
     if (results != Py_NotImplemented) return results;
     Py_DECREF(results);
   }
-  PyObject *results = Launcher_start(self, arguments);
-  if (!results || results == Py_None) return results;
-  /* Many copies are started before any is waited for, because each wait is a trip to the device. */
-  Download downloads[256];
-  for (Py_ssize_t first = 0, count; results && first < self->output_count; first += count) {
-    Py_ssize_t wanted = Py_MIN(self->output_count - first, (Py_ssize_t)Py_ARRAY_LENGTH(downloads));
-    for (count = 0; count < wanted; count++)
-      if (download_start(downloads + count, (Buffer *)PyTuple_GET_ITEM(results, first + count)) < 0) break;
-    bool is_whole = count == wanted;
-    for (Py_ssize_t i = 0; i < count; i++) {
-      PyObject *array = download_finish(downloads + i, is_whole);
-      if (!(is_whole = array != NULL)) continue;
-      PyTuple_SET_ITEM(results, first + i, array);
-      Py_DECREF(downloads[i].buffer);
-    }
-    if (!is_whole) Py_CLEAR(results);
-  }
+  if (!(arguments = aligned(self, arguments))) return NULL;
+  PyObject *results = start(self, arguments, true);
+  if (results && results != Py_None && to_arrays(results) < 0) Py_CLEAR(results);
+  if (results || !self->client->abandoned) Py_DECREF(arguments); /* or else the run may still be reading them */
   return results;
 }
 

@@ -25,6 +25,10 @@
 /* Below this size a copy is quicker than giving up the GIL and taking it back. */
 #define SMALL_COPY_BYTES 16384
 
+/* From this size on, a run that returns arrays shares memory with NumPy where it can. */
+#define SHARED_BYTES 262144
+#define ALIGNMENT 64 /* which the kernels like, and XLA needs to read an array where it lies */
+
 /* A Python class, which adds the parts that are not hot, derives from each public type. */
 #define BASE_TYPE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE)
 
@@ -117,6 +121,8 @@ PyObject *buffer_download(Buffer *buffer);
 typedef struct { Buffer *buffer; PyArrayObject *array; Completion *copy; } Download;
 int download_start(Download *download, Buffer *buffer);
 PyObject *download_finish(Download *download, bool is_wanted);
+/* Returns an array that takes a large buffer's memory for good, or None for any other buffer. */
+PyObject *buffer_as_array(Buffer *buffer);
 PyArrayObject *empty_array(PyObject *shape, PyObject *dtype);
 void copy_bytes(void *destination, const void *source, size_t size);
 bool buffer_is_plain_memory(Buffer *buffer);
@@ -149,5 +155,6 @@ PyObject *flatten(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *unflatten(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* arena.c */
+PyObject *copy_in_arena(PyArrayObject *array);
 void empty_arena(void);
 PyObject *swap_allocator(PyObject *module, PyObject *earlier);

@@ -36,7 +36,9 @@ Right = tuple[Form, tuple[Array, ...]]  # and its operands
 def pad_to_multiple(x: Array, axis: int, multiple: int) -> Array:
     if not (extra := -x.shape[axis] % multiple):
         return x
-    return np.pad(x, [(0, extra * (at == axis)) for at in range(x.ndim)])
+    y = np.zeros([size + extra * (at == axis) for at, size in enumerate(x.shape)], x.dtype)
+    copies.assign(y[tuple(map(slice, x.shape))], x)
+    return y
 
 
 _MOVES: Any = SimpleNamespace(

@@ -11,7 +11,7 @@ import numpy as np
 
 from pjrtctx._graph.element_types import FLOAT32
 from pjrtctx._graph.interpreted import packing
-from pjrtctx._graph.interpreted.deferred import INT32, from_kernel
+from pjrtctx._graph.interpreted.deferred import INT32, converted, from_kernel
 from pjrtctx._graph.interpreted.epilogues import MAX_REMEMBERED, NO_STEPS, encoded, kernel, launcher
 from pjrtctx._graph.interpreted.packing import Form, dense
 from pjrtctx._kernels import parameters
@@ -24,22 +24,31 @@ LEAST_DOUBLES = 2**13  # multiplications of float64, below which NumPy is quicke
 
 @dataclass(frozen=True)
 class Centred:
-    """Whole numbers less their zero points, in int32. The kernels subtract those themselves."""
+    """Whole numbers less their zero points. The kernels subtract those themselves."""
 
     stored: Any
     zero: Array | None
-    dtype = INT32
+    dtype: Any = INT32
 
     shape = property(lambda self: self.stored.shape)
     ndim = property(lambda self: self.stored.ndim)
     is_of_bytes = property(lambda self: self.stored.dtype.itemsize == 1)
 
+    def unsigned(self) -> tuple[Array, Array] | None:
+        """Returns uint8 and the one int32 to take from them, if there is only one."""
+        zero = np.zeros((), INT32) if self.zero is None else np.asarray(self.zero)
+        if zero.size > 1 or not self.is_of_bytes:
+            return None
+        stored = np.asarray(self.stored)
+        is_signed = stored.dtype == np.int8
+        return (stored.view(np.uint8) ^ 128, np.asarray(zero + 128)) if is_signed else (stored, zero)
+
     def astype(self, dtype: Any) -> Array:
-        wide = np.asarray(self.stored).astype(dtype)
+        wide = converted(np.asarray(self.stored), dtype)
         return wide if self.zero is None else wide - self.zero.astype(dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return self.astype(dtype or INT32)
+        return self.astype(dtype or self.dtype)
 
 
 def matmul(a: Any, b: Any, preferred_element_type: Any = None) -> Any:
@@ -95,19 +104,17 @@ def in_words(x: Array) -> Array:
 
 
 def _of_bytes(a: Centred, b: Centred) -> Any:
-    (k, n), zero = b.shape[-2:], np.zeros((), INT32) if a.zero is None else a.zero
+    k, n = b.shape[-2:]
     if b.ndim > 2 or getattr(b.zero, "shape", ()) not in ((), (n,)):
         left, right = a.astype(FLOAT32), b.astype(FLOAT32)
         parts = (slice(at, at + EXACT_TERMS) for at in range(0, k, EXACT_TERMS))
         sums = (np.asarray(matmul(left[..., each], right[..., each, :]), INT32) for each in parts)
         return reduce(np.add, sums)
-    if not HAS_QUADS or zero.size > 1:
+    if not HAS_QUADS or not (unsigned := a.unsigned()):
         pairs = in_words(a.astype(np.int16))
         return _times(pairs, -(-k // 2), n, packing.integers(b.stored, b.zero, k, 2), INT32)
-    quads, (form, operands) = np.asarray(a.stored), packing.integers(b.stored, b.zero, k, 4)
-    if quads.dtype == np.int8:
-        quads, zero = quads.view(np.uint8) ^ 128, zero + 128
-    return _times(in_words(quads), -(-k // 4), n, (form, (*operands, np.asarray(zero))), INT32)
+    (quads, zero), (form, operands) = unsigned, packing.integers(b.stored, b.zero, k, 4)
+    return _times(in_words(quads), -(-k // 4), n, (form, (*operands, zero)), INT32)
 
 
 def block_matmul(a: Any, b: Any, scales: Any, zeros: Any, rounds: bool) -> Any:

@@ -19,7 +19,7 @@ from pjrtctx._graph.interpreted.packing import Form, dense
 from pjrtctx._graph.interpreted.products import Centred, in_words, matmul
 from pjrtctx._graph.interpreted.stored import Stored
 from pjrtctx._kernels import parameters
-from pjrtctx._kernels.native import INSTRUCTION_SET, struct
+from pjrtctx._kernels.native import HAS_QUADS, INSTRUCTION_SET, struct
 from pjrtctx._kernels.parameters import LEAST_CHANNELS, MAX_TAPS, Window
 from pjrtctx._types.dtypes import Array
 
@@ -44,11 +44,9 @@ def conv_general_dilated(
     shape = x.shape[0], outputs, *sizes
     if window and w.shape[0] * inputs and window.runs(groups) <= MAX_TAPS:
         if x.dtype == w.dtype == FLOAT32:
-            return _of_floats(dense(_channels_last(np.asarray(x))), w, window, groups, shape)
+            return _of_floats(x, w, window, groups, shape)
         if isinstance(x, Centred) and isinstance(w, Centred) and groups == 1:
-            image = in_words(_channels_last(x.astype(np.int16)))
-            right = packing.integers(_by_tap(w.stored), w.zero, inputs, 2)
-            return _by_matmul(image, image.shape[-1] // 2, window, 1, right, shape, INT32)
+            return _of_bytes(x, w, window, shape)
     matrices = np.asarray(w).reshape(groups, outputs // groups, inputs, math.prod(taps))
     y = np.zeros((shape[0], *sizes, outputs), np.result_type(x.dtype, w.dtype))
     for at, part in enumerate(_taps(np.asarray(x), 0, sizes, taps, strides, padding, dilations)):
@@ -65,11 +63,11 @@ def pool(
     padding: Padding,
     dilations: Sequence[int],
 ) -> Any:
-    x, (sizes, window) = np.asarray(x), _geometry(x.shape, kernel, strides, padding, dilations)
+    sizes, window = _geometry(x.shape, kernel, strides, padding, dilations)
     if window and x.dtype == FLOAT32 and x.shape[1] >= LEAST_CHANNELS:
-        fields = _depthwise(window, *x.shape[:2], "SUM" if combine is np.add else "LARGEST")
-        launch = launcher("window", fields, dense(_channels_last(x)))
-        return from_kernel(launch, (*x.shape[:2], *sizes), _last(x.ndim))
+        combination = "SUM" if combine is np.add else "LARGEST"
+        return _by_window(x, window, combination, (*x.shape[:2], *sizes))
+    x = np.asarray(x)
     y = np.full((len(x), *sizes, x.shape[1]), start, x.dtype)
     for part in _taps(x, start, sizes, kernel, strides, padding, dilations):
         combine(y, part, out=y)
@@ -104,7 +102,26 @@ def _geometry(
     return sizes, Window.padded(shape[2:], sizes, taps, strides, dilations, padding=ends)
 
 
-def _of_floats(image: Array, w: Any, window: Window, groups: int, shape: tuple[int, ...]) -> Any:
+def _by_window(x: Any, window: Window, combination: str, shape: tuple[int, ...], *taps: Array) -> Any:
+    takes_bytes = isinstance(x, Centred) and (combination != "LARGEST" or window.always_meets_image())
+    image, zero = (takes_bytes and x.unsigned()) or (np.asarray(x), None)
+    fields = _depthwise(window, *shape[:2], combination, None if zero is None else zero.item())
+    launch = launcher("window", fields, dense(_channels_last(image)), *taps)
+    return from_kernel(launch, shape, _last(len(shape)), writes_bytes=True)
+
+
+def _of_bytes(x: Centred, w: Centred, window: Window, shape: tuple[int, ...]) -> Any:
+    inputs, is_centred = w.shape[1], w.zero is None and w.stored.dtype == np.int8
+    if HAS_QUADS and (is_centred or not inputs % 4) and (unsigned := x.unsigned()):
+        image, count, zeros = unsigned[0], 4, unsigned[1:]
+    else:
+        image, count, zeros = x.astype(np.int16), 2, ()
+    form, operands = packing.integers(_by_tap(w.stored), w.zero, inputs, count)
+    right = form, (*operands, *zeros)
+    return _by_matmul(in_words(_channels_last(image)), -(-inputs // count), window, 1, right, shape, INT32)
+
+
+def _of_floats(x: Any, w: Any, window: Window, groups: int, shape: tuple[int, ...]) -> Any:
     (outputs, inputs, *_), kernel = w.shape, _by_tap(w)
     if groups == outputs >= LEAST_CHANNELS and inputs == 1:
 
@@ -112,13 +129,12 @@ def _of_floats(image: Array, w: Any, window: Window, groups: int, shape: tuple[i
             return np.ascontiguousarray(taps, FLOAT32)
 
         taps = kernel.packed("depthwise", pack) if isinstance(w, Stored) else pack(kernel)
-        fields = _depthwise(window, len(image), outputs, "WEIGHTED_SUM")
-        return from_kernel(launcher("window", fields, image, taps), shape, _last(len(shape)))
+        return _by_window(x, window, "WEIGHTED_SUM", shape, taps)
     if groups > 1:
         split = w.reshape(groups, outputs // groups, *w.shape[1:])
         kernel = split.transpose(0, *range(3, split.ndim), 2, 1)
     right = packing.floats(kernel, groups, math.prod(shape) // outputs)
-    return _by_matmul(image, inputs, window, groups, right, shape, FLOAT32)
+    return _by_matmul(dense(_channels_last(np.asarray(x))), inputs, window, groups, right, shape, FLOAT32)
 
 
 def _by_matmul(
@@ -145,8 +161,9 @@ def _convolution(
 
 
 @lru_cache(MAX_REMEMBERED)
-def _depthwise(window: Window, images: int, channels: int, combination: str) -> bytes:
-    return encoded(struct("window", **parameters.depthwise(window, images, channels, combination)))
+def _depthwise(window: Window, images: int, channels: int, combination: str, zero: int | None) -> bytes:
+    fields = parameters.depthwise(window, images, channels, combination, zero)
+    return encoded(struct("window", **fields))
 
 
 def _taps(

@@ -15,9 +15,10 @@ from pjrtctx._graph.interface import jnp
 from pjrtctx._graph.operators.table import MICROSOFT, Context, operator
 from pjrtctx._graph.operators.windows import Window, convolution
 from pjrtctx._graph.values import Packable, Value, is_known
+from pjrtctx._kernels.native import HAS_QUADS
 
 EXACT_TERMS = 256  # products of bytes whose sum float32 holds exactly
-FEW_CHANNELS = 16  # below which a convolution is faster in float32
+FEW_CHANNELS = 16  # below which a convolution is faster in float32 than in pairs
 
 
 def _zero_point(zero: Value, rank: int, axis: int) -> Value:
@@ -70,6 +71,13 @@ def integer_convolution(
     context: Context,
     **geometry: Any,
 ) -> Value:
+    return convolution_sums(x, w, x_zero, w_zero, context=context, **geometry).astype(np.int32)
+
+
+def convolution_sums(
+    x: Value, w: Packable, x_zero: Value, w_zero: Value, *, context: Context, **geometry: Any
+) -> Value:
+    """Returns the exact sums, in int32 or in float32."""
     x_zero, w_zero = _zero_point(x_zero, x.ndim, 1), _zero_point(w_zero, w.ndim, 0)
     if not context.on_cpu:
         return _by_patches(x, w, x_zero, w_zero, **geometry)
@@ -86,11 +94,12 @@ def integer_convolution(
             ],
             1,
         )
-    x, w = jnp.centred(x, x_zero), jnp.centred(w, w_zero)
-    if math.prod(w.shape[1:]) <= EXACT_TERMS and (group > 1 or w.shape[1] < FEW_CHANNELS):
-        sums = convolution(x.astype(np.float32), w.astype(np.float32), **geometry)
-        return sums.astype(np.int32)
-    return convolution(x, w, **geometry)
+    is_thin = w.shape[1] < FEW_CHANNELS and not (HAS_QUADS and w_zero is None and w.dtype == np.int8)
+    if math.prod(w.shape[1:]) <= EXACT_TERMS and (group > 1 or is_thin):
+        taps = context.once(lambda w: w.astype(np.float32), w)
+        taps = taps if w_zero is None else taps - w_zero.astype(np.float32)
+        return convolution(jnp.centred(x, x_zero, np.dtype(np.float32)), taps, **geometry)
+    return convolution(jnp.centred(x, x_zero), jnp.centred(w, w_zero), **geometry)
 
 
 def _by_patches(

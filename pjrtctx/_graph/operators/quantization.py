@@ -13,20 +13,25 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from pjrtctx._graph.interface import jnp, lax
+from pjrtctx._graph.graph import OWN
+from pjrtctx._graph.interface import jnp, lax, ranges
 from pjrtctx._graph.operators import arithmetic
 from pjrtctx._graph.operators.casts import convert, dtype_of
-from pjrtctx._graph.operators.integers import integer_convolution, integer_matmul
+from pjrtctx._graph.operators.integers import convolution_sums, integer_matmul
+from pjrtctx._graph.operators.linear import gemm
 from pjrtctx._graph.operators.normalization import per_channel, widened
 from pjrtctx._graph.operators.recurrent import lstm
 from pjrtctx._graph.operators.table import (
     MICROSOFT,
     Context,
     operator,
+    require_fit,
+    require_shape,
 )
 from pjrtctx._graph.operators.windows import (
     Window,
     averages,
+    convolution,
     global_average_pool,
 )
 from pjrtctx._graph.values import Packable, Value, is_known
@@ -64,11 +69,13 @@ def quantize(
         if scale.dtype.itemsize > 1
         else np.float32
     )
-    y = (jnp.asarray(x, exact) / _spread(scale, x.shape, axis, block_size).astype(exact)).astype(
-        np.float32
-    )
+    y = jnp.asarray(x, exact)
+    if not (is_known(scale) and scale.size == 1 and scale.item() == 1):
+        y = y / _spread(scale, x.shape, axis, block_size).astype(exact)
+    y = y.astype(np.float32)
     y = jnp.rint(y) if "int" in dtype.name else y
-    y = y if zero is None else y + _spread(zero, x.shape, axis, block_size).astype(np.float32)
+    if zero is not None and not ("int" in dtype.name and is_known(zero) and not zero.any()):
+        y = y + _spread(zero, x.shape, axis, block_size).astype(np.float32)
     if "int" not in dtype.name:
         return convert(y, dtype, saturate)
     limits = ml_dtypes.iinfo(dtype)
@@ -102,8 +109,10 @@ def dequantize(
 
 
 @operator("DynamicQuantizeLinear")
-def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
-    low, high = jnp.min(x, initial=0), jnp.max(x, initial=0)
+def dynamic_quantize(x: Value, *, context: Context) -> tuple[Value, Value, Value]:
+    is_quick = context.has_kernel_for(x, np.float32) and not ranges.any_ranged(x)
+    ends = lax.kernel("extremes", x) if is_quick else x
+    low, high = jnp.min(ends, initial=0), jnp.max(ends, initial=0)
     scale = jnp.where(high == low, 1, (high - low) / 255)
     zero = jnp.rint(jnp.clip(-low / scale, 0, 255)).astype(np.uint8)
     return quantize(x, scale, zero), scale, zero
@@ -154,7 +163,7 @@ def quantized_convolution(
     context: Context,
     **geometry: Any,
 ) -> Value:
-    sums = integer_convolution(
+    sums = convolution_sums(
         jnp.moveaxis(x, -1, 1) if channels_last else x,
         w,
         x_zero,
@@ -162,11 +171,55 @@ def quantized_convolution(
         context=context,
         **geometry,
     )
-    sums = sums.astype(np.float32) + (
-        0 if bias is None else per_channel(bias, x.ndim).astype(np.float32)
-    )
+    sums = sums.astype(np.float32)
+    sums = sums if bias is None else sums + per_channel(bias, x.ndim).astype(np.float32)
     y = _requantize(sums, _spread(x_scale * w_scale / y_scale, sums.shape, 1), y_zero)
     return jnp.moveaxis(y, 1, -1) if channels_last else y
+
+
+def _of_dequantized(
+    as_written: Callable[..., Value], sums: Callable[..., Value], rank: int, axis: int, context: Context, *inputs: Value
+) -> Value:
+    """Multiplies what two DequantizeLinear give, adds a bias, and divides by a scale.
+
+    The weight has its outputs along `axis`. The result has `rank` axes from those outputs on.
+    """
+    x, x_scale, x_zero, w, w_scale, w_zero, bias, divisor = inputs
+
+    def affine(x_scale: Value, w_scale: Value, bias: Value, divisor: Value) -> tuple[Value, Value]:
+        divisor = np.float32(1) if divisor is None else divisor.reshape(())
+        factor = (x_scale.reshape(()) * w_scale / divisor).reshape(-1, *[1] * (rank - 1))
+        return factor, None if bias is None else per_channel(bias / divisor, rank + 1)
+
+    if context.has_kernel_for(x, np.int8, np.uint8) and w.dtype in (np.int8, np.uint8):
+        factor, offset = context.once(affine, x_scale, w_scale, bias, divisor)
+        y = sums(x, w, x_zero, w_zero).astype(np.float32) * factor
+        return y if offset is None else y + offset
+    x_scale, w_scale = jnp.asarray(x_scale), jnp.asarray(w_scale)
+    y = as_written(dequantize(x, x_scale, x_zero), dequantize(w, w_scale, w_zero, axis=axis), bias)
+    return y if divisor is None else y / divisor.reshape(())
+
+
+@operator("DequantizedConv", OWN)
+def dequantized_convolution(
+    x: Value, x_scale: Packable, x_zero: Value, w: Packable, w_scale: Packable, w_zero: Value = None,
+    bias: Packable = None, divisor: Packable = None, *, context: Context, **geometry: Any,
+) -> Value:
+    require_shape("bias", bias, w.shape[:1])
+    ways = partial(convolution, **geometry), partial(convolution_sums, context=context, **geometry)
+    inputs = x, x_scale, x_zero, w, w_scale, w_zero, bias, divisor
+    return _of_dequantized(*ways, w.ndim - 1, 0, context, *inputs)
+
+
+@operator("DequantizedGemm", OWN)
+def dequantized_gemm(
+    a: Value, a_scale: Packable, a_zero: Value, b: Packable, b_scale: Packable, b_zero: Value = None,
+    c: Packable = None, divisor: Packable = None, *, transB: int = 0, context: Context,
+) -> Value:
+    b = b.T if transB else b
+    require_fit("bias", c, [*a.shape[:-1], b.shape[1]])
+    inputs = a, a_scale, a_zero, b, b_scale, b_zero, c, divisor
+    return _of_dequantized(gemm, partial(integer_matmul, context=context), 1, 1, context, *inputs)
 
 
 @operator("MatMulIntegerToFloat", MICROSOFT)
@@ -197,7 +250,7 @@ def dynamic_matmul(
     *,
     context: Context,
 ) -> Value:
-    a, a_scale, a_zero = dynamic_quantize(a)
+    a, a_scale, a_zero = dynamic_quantize(a, context=context)
     return matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias, context=context)
 
 

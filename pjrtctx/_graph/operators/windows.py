@@ -172,7 +172,11 @@ def max_pool(
     x: Value, *, storage_order: int = 0, context: Context, **geometry: Any
 ) -> tuple[Value, ...]:
     window = Window.of_pool(x, **geometry)
-    y = window.pool(x, jnp.lowest(x.dtype), lax.max)
+    if context.has_kernel_for(x, np.int8, np.uint8):
+        wide = jnp.centred(x, None, np.dtype(np.float32))
+        y = lax.convert(window.pool(wide, -np.inf, lax.max), x.dtype)
+    else:
+        y = window.pool(x, jnp.lowest(x.dtype), lax.max)
     if not any(context.node.outputs[1:]):
         return (y,)
     places, is_inside = window.flat_positions()

@@ -25,6 +25,7 @@ COUNTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 _COSTLY = {
     *("Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "If", "Loop", "LSTM", "MatMul"),
     *("NonMaxSuppression", "Resize", "RNN", "RoiAlign", "Scan", "TopK"),
+    *("DequantizedConv", "DequantizedGemm"),
 }
 
 

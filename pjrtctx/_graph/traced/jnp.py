@@ -63,10 +63,10 @@ def dense(x: Value) -> Value:
     return x
 
 
-def centred(x: Value, zero: Value) -> Value:
-    """Returns whole numbers less their zero points, in int32."""
-    x = asarray(x).astype(np.int32)
-    return x if zero is None else x - zero
+def centred(x: Value, zero: Value, dtype: Any = np.int32) -> Value:
+    """Returns whole numbers less their zero points."""
+    x = asarray(x).astype(dtype)
+    return x if zero is None else x - zero.astype(dtype)
 
 
 def asarray(x: Value, dtype: Any = None) -> Value:
