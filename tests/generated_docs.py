@@ -25,16 +25,14 @@ def errata():
 
 def onnx_operators():
     from pjrtctx._graph.operators import EXACT_SIZES, TABLE
+    from pjrtctx._graph.passes import RANDOM
     from pjrtctx._graph.planning.kinds import HOST_ONLY
 
     rows = defaultdict(set)
     for (domain, name), operator in TABLE.items():
         family = operator.function.__module__.rpartition(".")[2].replace("_", " ").capitalize()
-        if name not in (
-            "Append",
-            "RandomKey",
-            "TrainingDropout",
-        ):  # which only our own passes write
+        # Only our own passes write the others of our domain.
+        if domain != "pjrtctx" or name in RANDOM - {"TrainingDropout"}:
             rows[family if domain in ("", "pjrtctx") else f"`{domain}`"].add(name)
     rows["Shapes"].add("Constant")  # which the reader takes
     rows["**Always interpreted**"] = set(HOST_ONLY) - {"RandomKey"}

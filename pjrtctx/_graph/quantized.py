@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,9 @@ _BYTES = np.int8, np.uint8
 _PICKING = "Flatten", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"
 
 
-def raised(nodes: Sequence[Node], constants: dict[str, Array | Stub], outputs: Sequence[str]) -> list[Node]:
+def raised(
+    nodes: Sequence[Node], constants: dict[str, Array | Stub], outputs: Sequence[str]
+) -> list[Node]:
     """Returns the nodes, with the last of each pattern replaced. The others become unused."""
     if not any(node.kind == DQ for node in nodes):
         return list(nodes)
@@ -29,7 +32,9 @@ def raised(nodes: Sequence[Node], constants: dict[str, Array | Stub], outputs: S
 
 
 class _Graph:
-    def __init__(self, nodes: Sequence[Node], constants: dict[str, Array | Stub], outputs: Sequence[str]) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], constants: dict[str, Array | Stub], outputs: Sequence[str]
+    ) -> None:
         self._constants = constants
         self._makers = {name: node for node in nodes for name in node.makes()}
         self._readers = defaultdict[str, list[Node | None]](list, {n: [None] for n in outputs})
@@ -43,10 +48,10 @@ class _Graph:
         together = [x for x in readers if x and x.kind == DQ and x.inputs[0] == node.outputs[0]]
         if not readers or together != readers or not all(map(self._is_uniform, [node, *together])):
             return
-        zeros = [self._constants.get(_zero(each)) for each in (node, *together)]
+        zeros: list[Any] = [self._constants.get(_zero(each)) for each in (node, *together)]
         if all(isinstance(zero, np.ndarray) and zero.dtype == np.int8 for zero in zeros):
             for each, zero in zip([node, *together], zeros, strict=True):
-                each.inputs[2] += "/unsigned"
+                each.inputs[2] += "/pjrtctx"
                 self._constants[each.inputs[2]] = np.array(np.int16(128) + zero, np.uint8)
 
     def replacement(self, node: Node) -> list[Node]:
@@ -55,12 +60,13 @@ class _Graph:
         if node.kind != Q:
             return [self._product(node, "") or node]
         source = self._makers.get(node.inputs[0])
-        if source and self._readers[node.inputs[0]] == [node] and self._is_uniform(node):
-            if product := self._product(source, node.inputs[1]):
-                product.outputs = [f"{node.inputs[0]}/divided"]
-                self._constants[one := "pjrtctx/one"] = np.ones((), np.float32)
-                return [product, replace(node, inputs=[*product.outputs, one, *node.inputs[2:]])]
-        return [node]
+        is_alone = self._readers[node.inputs[0]] == [node] and self._is_uniform(node)
+        if not (source and is_alone and (product := self._product(source, node.inputs[1]))):
+            return [node]
+        # The product divides by the scale, as a part of its own factor.
+        product.outputs = [f"{node.inputs[0]}/pjrtctx"]
+        self._constants[one := "one/pjrtctx"] = np.ones((), np.float32)
+        return [product, replace(node, inputs=[*product.outputs, one, *node.inputs[2:]])]
 
     def _is_plain(self, node: Node) -> bool:
         scale = self._constants.get(node.inputs[1])
@@ -78,7 +84,7 @@ class _Graph:
         return node if node and node.kind == DQ and self._is_plain(node) else None
 
     def _picked(self, last: Node) -> Node | None:
-        """A node that only picks elements can pick the bytes, if they are made again in the same way."""
+        """A node that only picks elements can pick bytes, if they are made again as they were."""
         node = self._makers.get(last.inputs[0])
         if not node or node.kind not in _PICKING or node.domain or len(node.outputs) > 1:
             return None
@@ -95,7 +101,9 @@ class _Graph:
         if not x or not w or not self._is_uniform(x) or not (shape := self._weight_shape(w)):
             return None
         given = dict(node.attributes)
-        is_scaled = given.pop("alpha", 1) != 1 or given.pop("beta", 1) != 1 or given.pop("transA", 0)
+        is_scaled = (
+            given.pop("alpha", 1) != 1 or given.pop("beta", 1) != 1 or given.pop("transA", 0)
+        )
         if is_scaled or (node.kind != "Conv" and len(shape) != 2):
             return None
         by_output = 0 if node.kind == "Conv" or given.get("transB") else 1

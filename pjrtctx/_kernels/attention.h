@@ -256,7 +256,8 @@ static void *attention(FFI_CallFrame *frame) {
     if (call.partial && !call.is_out_of_memory) join_parts(&call, heads * p->m);
     free(call.partial);
   } else { /* each block packs k and v again, so it should be long */
-    call.blocks = threads == 1 ? 1 : MIN(CEILING(threads * TASKS_PER_THREAD, heads), CEILING(call.m, 128));
+    const int64_t least_rows = heads < 2 * threads && heads % threads ? SCORE_ROWS : 128;
+    call.blocks = threads == 1 ? 1 : MIN(CEILING(threads * TASKS_PER_THREAD, heads), CEILING(call.m, least_rows));
     parallel_for(frame, threads, heads * call.blocks, tiles_task, &call);
   }
   return call.is_out_of_memory ? out_of_memory(frame) : NULL;

@@ -18,6 +18,7 @@
 #define LOAD_QUARTER(address) _mm_loadu_si128(address)
 #define LOAD_MASKED(address, count) _mm512_maskz_loadu_ps((1u << (count)) - 1, address)
 #define STORE_MASKED(address, value, count) _mm512_mask_storeu_ps(address, (1u << (count)) - 1, value)
+#define SCALED _mm512_scalef_ps
 #define ROUNDED(x) _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
 #define LOW_BYTES(x) _mm512_cvtepi32_epi8(x)
 #define IS_ZERO(x) !_mm512_test_epi32_mask((Whole)(x), (Whole)(x))

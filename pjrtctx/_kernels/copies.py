@@ -34,14 +34,19 @@ def copy(threads: int, moves: bytes, total_bytes: int) -> None:
         _native.end_run()
 
 
+def is_worth_it(x: Array, count: int) -> bool:
+    """Returns whether a kernel should copy that many elements from an array."""
+    return count >= LEAST_COPIED and bool(INSTRUCTION_SET and x.size) and not x.dtype.hasobject
+
+
 def assign(target: Array, source: Array) -> None:
     """Does what `target[...] = source` does, for arrays that share no memory."""
     is_alike = (target.shape, target.dtype) == (source.shape, source.dtype)
-    if target.size >= LEAST_COPIED and is_alike and INSTRUCTION_SET and not target.dtype.hasobject:
-        if fields := _rearrangement(target.shape, source.strides, target.strides, target.itemsize):
-            _native.call_kernel(HANDLERS[RESERVED_PREFIX + "rearrange"], 1, target, fields, source)
-            return
-    target[...] = source
+    layout = target.shape, source.strides, target.strides, target.itemsize
+    if is_alike and is_worth_it(source, target.size) and (fields := _rearrangement(*layout)):
+        _native.call_kernel(HANDLERS[RESERVED_PREFIX + "rearrange"], 1, target, fields, source)
+    else:
+        target[...] = source
 
 
 def copied(x: Array) -> Array:
@@ -61,11 +66,9 @@ def _rearrangement(
             axes[-1] = size * count, inner_old, inner_new
         elif size > 1:
             axes.append((size, old, new))
-    if axes[0][0] in (1, 2, 4, 8):
-        item = axes.pop(0)[0]
-    else:
-        item = 1
-    columns, *others = [*axes, (1, 0, 0), (1, 0, 0)]
+    item = axes.pop(0)[0] if axes[0][0] in (1, 2, 4, 8) else 1
+    axes += [(1, 0, 0)] * 2
+    columns, others = axes[0], axes[1:]
     rows = next((each for each in others if each[1] == item and columns[1] != item), others[0])
     others.remove(rows)
     if columns[1] != item != 4 and columns[0] < 8:  # the kernel's own loop goes along the columns
@@ -77,8 +80,11 @@ def _rearrangement(
 
 
 def gathered(x: Array, indices: Array, items: int, length: int, lanes: int, are_own: bool) -> Array:
-    """Returns the flat result of the struct Gather. With `are_own`, each item has its own indices."""
-    count, run = indices.size // items if are_own else indices.size, x.size // (items * length * lanes)
+    """Returns the flat result of a Gather. With `are_own`, each item has its own indices."""
+    count, run = (
+        indices.size // items if are_own else indices.size,
+        x.size // (items * length * lanes),
+    )
     out = np.empty(items * count * run, x.dtype)
     fields = packed_numbers("q", [items, length, lanes, count, run * x.itemsize, count * are_own])
     places = np.ascontiguousarray(indices, np.int64)

@@ -47,8 +47,9 @@ PyObject *call_kernel(PyObject *module, PyObject *const *given, Py_ssize_t count
   for (; held < count - 2 && !PyErr_Occurred(); held++) {
     const bool is_result = held < results;
     if (PyObject_GetBuffer(given[held + 2], &views[held], PyBUF_STRIDES | (is_result ? PyBUF_WRITABLE : 0))) break;
-    sizes[held] = bytes_spanned(&views[held]) / (is_result ? sizeof(float) : 1);
-    buffers[held] = (FFI_Buffer){.dtype = is_result ? FLOATS : BYTES, .data = views[held].buf, .rank = 1, .dims = &sizes[held]};
+    const bool is_of_words = is_result && views[held].itemsize == sizeof(float);
+    sizes[held] = bytes_spanned(&views[held]) / (is_of_words ? sizeof(float) : 1);
+    buffers[held] = (FFI_Buffer){.dtype = is_of_words ? FLOATS : BYTES, .data = views[held].buf, .rank = 1, .dims = &sizes[held]};
     list[held] = &buffers[held];
   }
   if (!PyErr_Occurred()) {

@@ -51,6 +51,11 @@ static inline void *out_of_memory(FFI_CallFrame *frame) {
 /* profile.c. While `is_profiling` is set, each call notes when it began and ended. */
 extern atomic_bool is_profiling;
 void *profile(void *(*handler)(FFI_CallFrame *), FFI_CallFrame *frame);
+/* While this is set, kernels split their work for that many threads, but one thread runs the tasks
+   and notes each. Its site is minus the number of threads that would share it, and the first's has FIRST_TASK too. */
+extern atomic_int simulated_threads;
+#define FIRST_TASK 1024
+void note_timing(int64_t site, int64_t start);
 typedef struct { int64_t site, start, end; } Timing;
 int64_t take_timings(const Timing **timings);
 int64_t nanoseconds(void);

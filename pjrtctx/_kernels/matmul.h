@@ -26,7 +26,7 @@ PARAMETERS(Matmul, layout, weight_type, m, n, k, columns,
            /* If there is padding, the image's lines are first copied into it. */
            lines, padded_lines, top, line_size, padded_line_size, left,
            /* The image then may also lie with each channel in a plane of its own. */
-           planes, is_for_winograd);
+           planes, is_for_winograd, is_for_toom_cook);
 
 typedef struct {
   Matmul p;
@@ -120,6 +120,7 @@ INLINE void expand(const MatmulCall *call, const char *b, int64_t n, int64_t d0,
 
 #include "matmul_few_rows.h"
 #include "winograd.h"
+#include "toom_cook.h"
 
 /* Makes a copy of an inlined function for each type of weight. */
 #define FOR_THE_TYPE(function, ...)                            \
@@ -311,6 +312,7 @@ static void *matmul(FFI_CallFrame *frame) {
   /* Reading a weight costs about as much as 8 multiplications, and writing a result 16. */
   int64_t threads = useful_threads(frame, p->items * (p->m + 8) * p->n * (call.depth + 16));
   if (p->is_for_winograd && convolve_by_winograd(frame, &call, threads)) return NULL;
+  if (p->is_for_toom_cook && convolve_by_toom_cook(frame, &call, threads)) return NULL;
   if (p->lines) {
     int64_t lines = call.images * (p->padded_lines - (p->height - call.height) * p->step_y);
     call.padded = frame->rets.rets[1]->data;

@@ -50,10 +50,20 @@ static PyObject *set_profiling(PyObject *module, PyObject *is_on) {
 #endif
 }
 
+#ifndef _WIN32
+static PyObject *simulate_threads(PyObject *module, PyObject *count) {
+  const long threads = PyLong_AsLong(count);
+  if (PyErr_Occurred()) return NULL;
+  simulated_threads = threads;
+  Py_RETURN_NONE;
+}
+#endif
+
 static PyMethodDef functions[] = {
     {"instruction_set", instruction_set, METH_NOARGS, NULL},
     {"set_profiling", set_profiling, METH_O, NULL},
 #ifndef _WIN32
+    {"simulate_threads", simulate_threads, METH_O, NULL},
     {"begin_run", begin_run, METH_O, NULL},
     {"end_run", end_run, METH_NOARGS, NULL},
     {"call_kernel", (PyCFunction)(void (*)(void))call_kernel, METH_FASTCALL, NULL},

@@ -19,6 +19,7 @@
    of a program, XLA's own threads may want the core. Between the interpreter's, only Python runs. */
 #define LINGER_NANOSECONDS 20000
 #define INTERPRETER_NANOSECONDS 500000
+#define CALLER_NANOSECONDS 100000 /* after an interpreted run, which a loop of calls needs to start the next */
 #define MOVE_NANOSECONDS 500000 /* between two moves of a worker, in case every core is taken */
 
 /* Each thread starts on its own share of the tasks. It then meets the same part of an image in
@@ -93,7 +94,7 @@ static void work(Job *job, int64_t place) {
 
 static void wait_for_offer(Worker *worker) {
   for (int64_t since = nanoseconds(), spins = 0; !worker->offer; relax(spins++))
-    if (nanoseconds() - since > (interpreted_runs ? INTERPRETER_NANOSECONDS : LINGER_NANOSECONDS)) {
+    if (nanoseconds() - since > (interpreted_runs ? INTERPRETER_NANOSECONDS : CALLER_NANOSECONDS)) {
       pthread_mutex_lock(&worker->lock);
       worker->is_asleep = true; /* before the last look, so that no offer can go unnoticed */
       if (!worker->offer) pthread_cond_wait(&worker->wake, &worker->lock);
@@ -175,6 +176,7 @@ static bool offer(FFI_CallFrame *frame, Worker *worker, Share *share) {
 
 /* The frame says how many threads its model may use. */
 static int64_t allowed_threads(FFI_CallFrame *frame) {
+  if (simulated_threads) return MIN(simulated_threads, MAX_THREADS);
   int64_t threads = 1;
   FFI_ThreadPool_NumThreads_Args args = {sizeof args, NULL, frame->ctx, &threads};
   failed(frame, frame->api->XLA_FFI_ThreadPool_NumThreads(&args));
@@ -190,6 +192,11 @@ void parallel_for(FFI_CallFrame *frame, int64_t threads, int64_t count,
   threads = MIN(threads, count);
   if (threads < 2) {
     for (int64_t task = 0; task < count; task++) body(context, task);
+    return;
+  }
+  if (simulated_threads) {
+    for (int64_t task = 0, start; task < count; task++)
+      start = nanoseconds(), body(context, task), note_timing(-threads - FIRST_TASK * !task, start);
     return;
   }
   Job job;

@@ -9,6 +9,7 @@ from pjrtctx._kernels.expressions import bits
 from pjrtctx._kernels.native import CHOICES, PANEL_WIDTH, Fields, struct
 
 MAX_TAPS = 256  # matmul.h has the same number
+MOST_DILATION = 48  # of which toom_cook.h has room for every phase
 BLOCK_STEP = 16  # of which a block of weights must be a multiple
 # The custom calls that stand for such products until the passes. The second may round its rows.
 BLOCK_MATMULS = "pjrtctx_block_matmul", "pjrtctx_rounding_block_matmul"
@@ -44,7 +45,9 @@ class Window(NamedTuple):
         return self.taps[0] * (1 if self.dilations[1] == 1 and groups == 1 else self.taps[1])
 
 
-def epilogue(steps: Sequence[Fields], arrays: int, rooms: Sequence[int] = (), out_type: str = "FLOAT32") -> list[int]:
+def epilogue(
+    steps: Sequence[Fields], arrays: int, rooms: Sequence[int] = (), out_type: str = "FLOAT32"
+) -> list[int]:
     """Returns what follows a kernel's own parameters: a Header and the steps. See epilogue.h."""
     header = [len(steps), arrays, CHOICES.get(out_type, 0), *rooms, *[0] * (3 - len(rooms))]
     return header + [number for step in steps for number in struct("Step", **step)]
@@ -111,7 +114,17 @@ def convolution(
         "padded_line_size": line,
         "left": window.before[1] * channels,
         "is_for_winograd": is_packed and _suits_winograd(window, images, inputs, outputs),
+        "is_for_toom_cook": is_packed and _suits_toom_cook(window, inputs, outputs),
     }
+
+
+def _suits_toom_cook(window: Window, inputs: int, outputs: int) -> bool:
+    is_line = window.image[0] == window.result[0] == window.taps[0] == 1 and not window.before[0]
+    is_plain = is_line and window.strides[1] == 1 and window.dilations[1] <= MOST_DILATION
+    is_faster = (
+        3 <= window.taps[1] <= MAX_TAPS and window.result[1] >= 256 and min(inputs, outputs) >= 32
+    )
+    return is_plain and is_faster and not inputs % (PANEL_WIDTH // 2)
 
 
 def _suits_winograd(window: Window, images: int, inputs: int, outputs: int) -> bool:

@@ -94,12 +94,23 @@ def forest(
     _require(votes, (votes.shape[0], 2), F64)
     fields: Fields = {"rows": rows, "features": features, "type": x.dtype.name.upper()}
     fields |= {"trees": roots.shape[0], "nodes": nodes.shape[0], "members": members.shape[0] - 1}
-    fields |= {"votes": votes.shape[0], "targets": targets, "combination": COMBINATIONS[combination]}
+    fields |= {
+        "votes": votes.shape[0],
+        "targets": targets,
+        "combination": COMBINATIONS[combination],
+    }
     return fields, [Spec((rows, targets), F64)]
 
 
 def recurrent(
-    given: Spec, weights: Spec, bias: Spec, states: Spec, lengths: Spec, *, cell: int, is_reverse: int
+    given: Spec,
+    weights: Spec,
+    bias: Spec,
+    states: Spec,
+    lengths: Spec,
+    *,
+    cell: int,
+    is_reverse: int,
 ) -> Description:
     (steps, items, ways, _), size, gates = given.shape, weights.shape[1], (1, 3, 3, 4)[cell]
     _require(given, (steps, items, ways, gates * size), F32)

@@ -7,6 +7,7 @@
 #define MAX_TIMINGS (1 << 18)
 
 atomic_bool is_profiling;
+atomic_int simulated_threads;
 static Timing noted[MAX_TIMINGS]; /* which take no memory until they are written */
 static atomic_llong count;
 
@@ -16,11 +17,15 @@ int64_t nanoseconds(void) {
   return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
+void note_timing(int64_t site, int64_t start) {
+  const int64_t end = nanoseconds(), index = count++;
+  if (index < MAX_TIMINGS) noted[index] = (Timing){site, start, end};
+}
+
 void *profile(void *(*handler)(FFI_CallFrame *), FFI_CallFrame *frame) {
   int64_t start = nanoseconds();
   void *error = handler(frame);
-  int64_t index = count++, site = *(int64_t *)frame->attrs.attrs[0]->value;
-  if (index < MAX_TIMINGS) noted[index] = (Timing){site, start, nanoseconds()};
+  note_timing(*(int64_t *)frame->attrs.attrs[0]->value, start);
   return error;
 }
 

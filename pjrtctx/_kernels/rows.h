@@ -12,10 +12,18 @@ typedef struct {
   Epilogue epilogue;
   const float *x;
   int64_t rows_per_task, lines, height, width; /* the last three are the real ones */
+  int64_t first, end; /* the part of the real length that is reduced */
+  int64_t pieces;     /* into which threads cut the length of a single row */
 } RowsCall;
 
 INLINE int64_t line_start(const RowsCall *call, int64_t line) {
   return (line / call->height * call->p.height + line % call->height) * call->p.width;
+}
+
+/* Finds the places that lie side by side after the first `done` real ones, and counts them as done. */
+INLINE void next_run(const RowsCall *call, int64_t *done, int64_t *at, int64_t *last) {
+  const int64_t x = *done % call->width, count = MIN(call->width - x, call->end - *done);
+  *at = line_start(call, *done / call->width) + x, *last = *at + count, *done += count;
 }
 
 INLINE Vector neutral(const int combination) {
@@ -41,8 +49,8 @@ INLINE float reduce_row(const float *x, int64_t length, const int combination) {
 
 INLINE void reduce_columns(const RowsCall *call, const float *x, float *out, int64_t count, const int combination) {
   Vector none = neutral(combination), totals[4] = {none, none, none, none};
-  for (int64_t line = 0, columns = call->p.columns; line < call->lines; line++)
-    for (int64_t at = line_start(call, line), last = at + call->width; at < last;) {
+  for (int64_t done = call->first, columns = call->p.columns, at, last; done < call->end;)
+    for (next_run(call, &done, &at, &last); at < last;) {
       Vector parts[4] = {none, none, none, none};
       for (int64_t end = MIN(at + RUN, last); at < end; at++)
         UNROLLED for (int i = 0; i < 4; i++)
@@ -62,8 +70,10 @@ INLINE void reduce_part(const RowsCall *call, int64_t task, const int combinatio
     float *out = call->epilogue.out + row * p->columns + column;
     if (p->columns == 1) {
       Vector total = neutral(combination);
-      for (int64_t line = 0; line < call->lines; line++)
-        total = combine(combination, total, splat(reduce_row(x + line_start(call, line), call->width, combination)), total);
+      for (int64_t done = call->first, at, last; done < call->end;) {
+        next_run(call, &done, &at, &last);
+        total = combine(combination, total, splat(reduce_row(x + at, last - at, combination)), total);
+      }
       *out = total[0];
     } else if (count == 4 * LANES) reduce_columns(call, x, out, 4 * LANES, combination);
     else reduce_columns(call, x, out, count, combination);
@@ -77,6 +87,23 @@ static void reduce_task(const void *context, int64_t task) {
     case LARGEST: reduce_part(context, task, LARGEST); break;
     case SMALLEST: reduce_part(context, task, SMALLEST); break;
   }
+}
+
+static void reduce_piece(const void *context, int64_t piece) {
+  RowsCall own = *(const RowsCall *)context;
+  own.first = own.end * piece / own.pieces, own.end = own.end * (piece + 1) / own.pieces;
+  own.epilogue.out += piece * own.p.columns;
+  for (int64_t part = 0; part < CEILING(own.p.columns, 4 * LANES); part++) reduce_task(&own, part);
+}
+
+/* Makes the call one that reduces the results of its pieces. Returns the memory that they take. */
+static float *reduce_pieces(FFI_CallFrame *frame, RowsCall *call, int64_t threads) {
+  RowsCall each = *call;
+  each.pieces = threads * TASKS_PER_THREAD, each.epilogue.step_count = 0;
+  if (!(each.epilogue.out = malloc(each.pieces * call->p.columns * sizeof(float)))) return NULL;
+  parallel_for(frame, threads, each.pieces, reduce_piece, &each);
+  call->x = each.epilogue.out, call->height = 1, call->width = call->end = each.pieces;
+  return each.epilogue.out;
 }
 
 /* Raises `largest` to max(x), writes exp(x - largest), and returns its sum. A NaN need not win the
@@ -174,7 +201,10 @@ static void *by_rows(FFI_CallFrame *frame, void (*body)(const void *, int64_t), 
   int64_t rows = CEILING(p->rows, threads * TASKS_PER_THREAD);
   call.rows_per_task = p->rows > threads * ROWS ? CEILING(rows, ROWS) * ROWS : rows;
   int64_t parts = p->length ? CEILING(p->columns, 4 * LANES) : 1;
-  parallel_for(frame, threads, CEILING(p->rows, call.rows_per_task) * parts, body, &call);
+  call.first = 0, call.end = call.lines * call.width;
+  float *pieces = p->length && p->rows == 1 && parts < 2 * threads && threads > 1 ? reduce_pieces(frame, &call, threads) : NULL;
+  parallel_for(frame, pieces ? 1 : threads, CEILING(p->rows, call.rows_per_task) * parts, body, &call);
+  free(pieces);
   return NULL;
 }
 

@@ -180,9 +180,13 @@ INLINE Vector exponential(Vector x) {
   Vector r = x - n * 0.693359375f + n * 2.121944401e-4f; /* x - n ln 2, in two exact steps */
   Vector y = POLYNOMIAL(r, 1.394399957e-3f, 8.368075754e-3f, 4.166630528e-2f, 1.666652743e-1f,
                         0.5f, 1, 1);
+#ifdef SCALED
+  return SCALED(y, n);
+#else
   /* 2^n is applied in halves, since it may be out of range when the result is not. */
   Integers power = (Integers)((Words)shifted - (Words)splat(rounder)), half = power >> 1;
   return y * (Vector)(((Words)half + 127) << 23) * (Vector)(((Words)(power - half) + 127) << 23);
+#endif
 }
 
 INLINE Vector logistic(Vector x) { return 1 / (1 + exponential(-x)); }

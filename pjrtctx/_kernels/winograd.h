@@ -206,7 +206,7 @@ static void convolve_patches(FFI_CallFrame *frame, Winograd *w, int64_t threads)
   int64_t lines = w->call->images * w->down, panels = CEILING(w->call->p.n, WIDTH);
   w->count = lines * w->across;
   w->blocks = CEILING(w->count, PATCH_BLOCK);
-  if (w->blocks >= 2 * threads) { /* then each thread's patches stay in its own cache */
+  if (w->blocks >= 2 * threads || w->count >= MAX(4, threads) * 4 * ROWS) { /* then each thread's patches stay in its own cache */
     w->blocks = CEILING(w->blocks, threads) * threads;
     parallel_for(frame, threads, w->blocks, convolve_block, w);
   } else if (allocate_patches(w, w->count)) {

@@ -68,6 +68,7 @@ class Model:
         self._dropped = [index for index, (_, at) in enumerate(inputs) if at is None]
         self._is_in_order = self._passed == list(range(len(inputs)))
         self._is_flat = self._is_in_order and all(isinstance(each.tree, Leaf) for each in free)
+        self._plain_names = [each.name for each in free] if self._is_flat else []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Starts a run, and returns its results as Buffers on the device.

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -107,6 +107,13 @@ class InferenceSession:
             ArgumentError: A name is unknown, or an input is missing or does not fit.
             ExecutionError: The run failed.
         """
+        if run_options is None and (results := self._by_shortcut(input_feed)) is not None:
+            with suppress(KeyError):  # which the long way explains
+                return (
+                    [results[self._outputs[n]] for n in output_names]
+                    if output_names
+                    else [*results]
+                )
         return self._run(output_names, input_feed, run_options, on_device=False)
 
     def run_with_ort_values(
@@ -310,6 +317,17 @@ class InferenceSession:
                 loader = Loader(binding, compiler, platform._store, self._request.trusts)
                 self._variants[key] = Model(Runner(loader, self._buckets, is_steady))
             return self._variants[key]
+
+    def _by_shortcut(self, feed: Mapping[str, Any]) -> tuple[Any, ...] | None:
+        """A launcher takes only arrays that are just like those of a call that has been checked."""
+        names = self._model._plain_names
+        if type(feed) is not dict or len(feed) != len(names) or not names:
+            return None
+        try:
+            return self._model._runner.run(tuple(map(feed.get, names)))
+        except Error:
+            with translated():
+                raise
 
     def _run(
         self,

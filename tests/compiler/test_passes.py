@@ -312,3 +312,30 @@ def test_a_long_program_is_cut_into_functions(cpu, tmp_path, monkeypatch):
     model, expected = cpu.load(tmp_path / "m", weights=weights, callbacks={"seen": seen.append}), []
     np.testing.assert_allclose(model.run(x), function(weights, x, expected.append), atol=1e-4)
     np.testing.assert_allclose(seen, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [slice(0, 1), slice(37, 40), slice(None)])
+def test_only_the_rows_that_are_kept_are_computed(load, rows):
+    def layer(ws, x):
+        q, k, v = ((x @ w).reshape(2, 40, 4, 16) for w in ws[:3])
+        shares = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) + ws[4])
+        y = jnp.einsum("bhqk,bkhd->bqhd", shares, v).reshape(x.shape)
+        return jax.nn.gelu(jax.nn.standardize(x + y) @ ws[3])[:, rows]
+
+    weights = [
+        floats(*n, seed=at) / 8 for at, n in enumerate([(64, 64)] * 3 + [(64, 96), (40, 40)])
+    ]
+    x = floats(2, 40, 64, seed=9)
+    model, program = load(layer, weights, x)
+    np.testing.assert_allclose(model.run(x), layer(weights, x), atol=1e-5)
+    assert ("2x40x96x" in program) == (rows == slice(None))
+
+
+def test_rows_that_something_else_reads_are_all_computed(load):
+    def layer(ws, x):
+        y = jnp.tanh(x @ ws[0])
+        return y[:1] + y[-1:], (jnp.cumsum(y, 0) @ ws[0])[5:6], (y.T @ x)[:2]
+
+    weights, x = [floats(64, 64) / 8], floats(64, 64, seed=1)
+    for pair in zip(load(layer, weights, x)[0].run(x), layer(weights, x), strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-4)

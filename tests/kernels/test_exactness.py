@@ -74,3 +74,43 @@ def test_large_layers_on_many_threads(many_threads, tmp_path):
     weights, x = [floats(3, 3, 32, 64) / 9, floats(64, 96)], floats(2, 37, 41, 32, seed=1)
     model = many_threads.load(export(tmp_path / "m", layers, weights, x), weights=weights)
     np.testing.assert_allclose(model.run(x), layers(weights, x), rtol=1e-3, atol=1e-6)
+
+
+def along_a_line(dilation, padding="SAME"):
+    def layer(ws, x):
+        names = "NWC", "WIO", "NWC"
+        return lax.conv_general_dilated(x, ws[0], (1,), padding, None, (dilation,), names)
+
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("taps", "dilation", "padding", "outputs"),
+    [(3, 1, "SAME", 32), (4, 2, "VALID", 40), (7, 12, [(72, 0)], 70), (11, 5, "SAME", 48)],
+)
+def test_a_long_convolution_along_a_line(load, taps, dilation, padding, outputs):
+    w, x = [floats(taps, 48, outputs)], floats(2, 701, 48, seed=1)
+    layer = along_a_line(dilation, padding)
+    wanted = layer(w, x)
+    np.testing.assert_allclose(load(layer, w, x)[0].run(x), wanted, atol=5e-6 * abs(wanted).max())
+
+
+@pytest.mark.parametrize("odd", [0, 1e-6, np.inf, "whole"])
+def test_a_line_keeps_its_zeros_and_its_infinities_where_they_are(load, odd):
+    w, x = [np.ceil(abs(floats(7, 32, 32)))], abs(floats(1, 600, 32, seed=1))
+    if odd == "whole":
+        x = np.rint(9 * x)
+    else:
+        x[:, 201:302] *= odd
+    y = load(along_a_line(3), w, x)[0].run(x)
+    np.testing.assert_allclose(y, along_a_line(3)(w, x), rtol=0 if odd == "whole" else 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(1, 900, 900), (1, 90, 90, 70)])
+def test_threads_share_one_long_reduction(many_threads, tmp_path, shape):
+    def layer(ws, x):
+        return x.sum((1, 2)) * ws[0], x.max((1, 2))
+
+    weights, x = [floats(1)], abs(floats(*shape))
+    model = many_threads.load(export(tmp_path / "m", layer, weights, x), weights=weights)
+    np.testing.assert_allclose(model.run(x), layer(weights, x.astype(float)), rtol=1e-5)

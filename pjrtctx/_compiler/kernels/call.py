@@ -25,8 +25,8 @@ def replace(
 ) -> None:
     """Makes `handler` compute `result`, which it sees as a matrix of `parameters["columns"]`.
 
-    Kernels write float32, int32 or bytes, so a narrower float is converted afterwards. XLA allocates
-    `scratch` along with the run's other temporary arrays.
+    Kernels write float32, int32 or bytes, so a narrower float is converted afterwards. XLA
+    allocates `scratch` along with the run's other temporary arrays.
     """
     writes_bytes = handler == "window" or arrays.has_type(result, "i32")
     fused = epilogue.following(result, int(parameters["columns"]), writes_bytes)

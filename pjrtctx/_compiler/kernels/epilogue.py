@@ -63,7 +63,7 @@ def following(start: Value, columns: int, writes_bytes: bool = False) -> Epilogu
 def starting_with(op: Operation, columns: int) -> Epilogue | None:
     """Returns the longest one that also does `op`, and so needs no kernel before it."""
     first = _node(op, {}, accesses := list[Access](), columns)
-    return first and _longest(op.result, first, accesses, columns, writes_bytes=True)
+    return _longest(op.result, first, accesses, columns, writes_bytes=True) if first else None
 
 
 def _longest(
@@ -144,16 +144,16 @@ def _converted(node: Node, old: Value, new: Value) -> Node | None:
 
 def _dequantized(value: Value, accesses: list[Access], columns: int, depth: int = 2) -> Node | None:
     """Reads bytes where they lie, and takes their zero point and their scale along."""
-    if (stored := bytes_behind(value)) and arrays.has_type(value, "f32"):
-        if access := next(_accesses(stored, math.prod(value.type.shape), columns), None):
-            kind = BYTES[str(stored.type.element_type)]
-            accesses.append(access._replace(strides=access.strides | {"type": kind}))
-            return Node("ARRAY", index=len(accesses) - 1)
+    stored = bytes_behind(value) if arrays.has_type(value, "f32") else None
+    if stored and (access := next(_accesses(stored, math.prod(value.type.shape), columns), None)):
+        kind = BYTES[str(stored.type.element_type)]
+        accesses.append(access._replace(strides=access.strides | {"type": kind}))
+        return Node("ARRAY", index=len(accesses) - 1)
     op = mlir.producer(value, "stablehlo.subtract", "stablehlo.multiply") if depth else None
-    if op and (number := arrays.splat(op.operands[1])) is not None:
-        if inner := _dequantized(op.operands[0], accesses, columns, depth - 1):
-            return expressions.FORMULAS[_name(op)](inner, expressions.number(number))
-    return None
+    if not op or (number := arrays.splat(op.operands[1])) is None:
+        return None
+    inner = _dequantized(op.operands[0], accesses, columns, depth - 1)
+    return inner and expressions.FORMULAS[_name(op)](inner, expressions.number(number))
 
 
 def _name(op: Operation) -> str:

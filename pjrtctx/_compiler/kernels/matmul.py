@@ -83,7 +83,7 @@ def _unsigned(centred: Value, zero: Value) -> Value:
 def in_words(
     centred: Value, weight: Weight, run: int, takes_quads: bool
 ) -> tuple[Value, int, Fields, list[Value]]:
-    """Returns the left side in narrow numbers, how many of those make a word, and the right side."""
+    """Returns the left side in narrow numbers, how many make a word, and the right side."""
     if HAS_QUADS and takes_quads and (zero := _unsigned_zero(centred)):
         fields, operands = packing.in_quads(weight, run)
         return _unsigned(centred, zero), 4, fields, [*operands, zero]

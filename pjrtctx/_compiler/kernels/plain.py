@@ -11,7 +11,7 @@ from pjrtctx._types.errors import CompileError
 
 
 def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
-    """A file may hold such a call too, so the parameters are worked out here, and not taken from it."""
+    """A file may hold such a call too, so its parameters are worked out from its types."""
     target = mlir.target(op)
     if (name := target.removeprefix(plain.PREFIX)) == target or name not in plain.KERNELS:
         return

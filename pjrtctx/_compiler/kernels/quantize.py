@@ -13,13 +13,12 @@ LEAST_SIZE = 4096
 
 def rewrite(op: Operation, constants: ConstantAnalysis) -> None:
     """`op` divides by the scale."""
-    *outer, columns = [1, *op.result.type.shape]
-    if op.result in constants or math.prod(outer) * columns < LEAST_SIZE:
+    if op.result in constants or (size := math.prod(op.result.type.shape)) < LEAST_SIZE:
         return
-    fused = epilogue.starting_with(op, columns)
+    fused = epilogue.starting_with(op, columns := op.result.type.shape[-1])
     if fused and arrays.has_type(fused.result, *epilogue.BYTES):
         with mlir.rewriting(fused.result) as redirect:
-            fields: Fields = {"rows": math.prod(outer), "columns": columns}
+            fields: Fields = {"rows": size // columns, "columns": columns}
             redirect(call.create("elementwise", fields, [], fused, [fused.result.type]))
         for each in reversed(fused.operations):
             call.detach(each)

@@ -9,7 +9,16 @@ from typing import NamedTuple
 from pjrtctx._compiler.ir import matmuls
 from pjrtctx._compiler.ir.constants import ConstantAnalysis
 from pjrtctx._compiler.ir.mlir import Operation
-from pjrtctx._compiler.kernels import attention, blocks, convolution, depthwise, matmul, plain, quantize, rows
+from pjrtctx._compiler.kernels import (
+    attention,
+    blocks,
+    convolution,
+    depthwise,
+    matmul,
+    plain,
+    quantize,
+    rows,
+)
 
 
 class Kernel(NamedTuple):

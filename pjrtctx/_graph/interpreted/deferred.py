@@ -147,13 +147,21 @@ def deferring(x: Any) -> Any:
 
 def converted(x: Any, dtype: Any) -> Any:
     """Does what `astype` does. A float must be within the range of a whole type."""
-    if type(x) is np.ndarray and x.size >= LEAST_SIZE and (x.dtype, np.dtype(dtype)) in _CONVERSIONS:
+    if (
+        type(x) is np.ndarray
+        and x.size >= LEAST_SIZE
+        and (x.dtype, np.dtype(dtype)) in _CONVERSIONS
+    ):
         return epilogues.evaluate(x.shape, _FIRST, [x], None, None, np.dtype(dtype))
     return x.astype(dtype)
 
 
 def from_kernel(
-    launch: Launch, shape: Sequence[int], order: Sequence[int] = (), dtype: DType = FLOAT32, writes_bytes: bool = False
+    launch: Launch,
+    shape: Sequence[int],
+    order: Sequence[int] = (),
+    dtype: DType = FLOAT32,
+    writes_bytes: bool = False,
 ) -> Any:
     """Returns a kernel's result. `order` has its axes as they lie in memory, if not in order."""
     if order or math.prod(shape) >= LEAST_SIZE:

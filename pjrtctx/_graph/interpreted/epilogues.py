@@ -87,7 +87,11 @@ class _Plan(NamedTuple):
 
 @lru_cache(MAX_REMEMBERED)
 def _plan(
-    logical: tuple[int, ...], result: Node, own: tuple[int, ...] | None, dtype: DType, *leaves: Layout
+    logical: tuple[int, ...],
+    result: Node,
+    own: tuple[int, ...] | None,
+    dtype: DType,
+    *leaves: Layout,
 ) -> _Plan:
     whole = (steps for shape, steps, _ in leaves if shape == logical and 0 not in steps)
     order = own or _by_stride(next(whole, range(len(logical), 0, -1)))
@@ -131,8 +135,12 @@ def _flat(rows: int, stride: int) -> Fields:
     return fields | {"row_stride": line, "column_stride": stride}
 
 
-def _strides(shape: Sequence[int], strides: Sequence[int], dtype: DType, order: Sequence[int]) -> list[int]:
-    own = [step // dtype.itemsize if size > 1 else 0 for size, step in zip(shape, strides, strict=True)]
+def _strides(
+    shape: Sequence[int], strides: Sequence[int], dtype: DType, order: Sequence[int]
+) -> list[int]:
+    own = [
+        step // dtype.itemsize if size > 1 else 0 for size, step in zip(shape, strides, strict=True)
+    ]
     own = [0] * (len(order) - len(shape)) + own
     return [own[axis] for axis in order]
 

@@ -26,7 +26,7 @@ from pjrtctx._graph.interpreted.stored import Stored
 from pjrtctx._types.dtypes import Array
 
 sum, max, min, mean, softmax = rows.total, rows.largest, rows.smallest, rows.mean, rows.softmax
-finfo, where, centred = ml_dtypes.finfo, deferred.chosen, Centred
+finfo, where, centred, fusing = ml_dtypes.finfo, deferred.chosen, Centred, deferred.deferring
 
 
 def __getattr__(name: str) -> Any:

@@ -90,7 +90,9 @@ def convert(x: Any, dtype: Any) -> Any:
             return np.where(
                 low, dtype.type(limits.min), np.where(high, dtype.type(limits.max), whole)
             )
-    return deferred.converted(x if np.can_cast(x.dtype, dtype, "unsafe") else x.astype(FLOAT32), dtype)
+    return deferred.converted(
+        x if np.can_cast(x.dtype, dtype, "unsafe") else x.astype(FLOAT32), dtype
+    )
 
 
 def slice_in_dim(x: Any, start: int, end: int, axis: int) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from operator import mul
 from typing import Any
@@ -11,7 +12,6 @@ import numpy as np
 from pjrtctx._graph.interpreted.epilogues import inverse, memory_order, merged
 from pjrtctx._graph.interpreted.stored import Stored
 from pjrtctx._kernels import copies
-from pjrtctx._kernels.native import INSTRUCTION_SET
 from pjrtctx._types.dtypes import Array
 
 _UPDATES = {"add": np.add, "multiply": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -22,10 +22,6 @@ def index(x: Any, where: Any) -> Any:
     return found if hasattr(found, "dtype") else np.array(found, object)  # which is one text
 
 
-def _suits_kernel(x: Array, size: int) -> bool:
-    return size >= copies.LEAST_COPIED and bool(INSTRUCTION_SET and x.size) and not x.dtype.hasobject
-
-
 def take(x: Any, indices: Any, axis: int, mode: str = "clip") -> Any:
     if isinstance(x, Stored):  # which stays as narrow as it is stored
         return take(x.kept(), indices, axis).astype(x.dtype, copy=False)
@@ -33,9 +29,11 @@ def take(x: Any, indices: Any, axis: int, mode: str = "clip") -> Any:
     axis = axis % x.ndim
     if x.flags.c_contiguous:
         shape = *x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]
-        if not _suits_kernel(x, math.prod(shape)):
+        if not copies.is_worth_it(x, math.prod(shape)):
             return np.asarray(x.take(indices, axis, mode="clip"), x.dtype)
-        return copies.gathered(x, indices, math.prod(shape[:axis]), x.shape[axis], 1, False).reshape(shape)
+        return copies.gathered(
+            x, indices, math.prod(shape[:axis]), x.shape[axis], 1, False
+        ).reshape(shape)
     order = memory_order(x)
     if indices.ndim == 1 and (moved := x.transpose(order)).flags.c_contiguous:
         return take(moved, indices, order.index(axis)).transpose(inverse(order))
@@ -47,7 +45,7 @@ def take_along_axis(x: Any, indices: Array, axis: int, mode: str = "clip") -> Ar
     x, axis = np.asarray(x), axis % x.ndim
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     is_whole = indices.shape == (*before, indices.shape[axis], *after)
-    if is_whole and x.flags.c_contiguous and _suits_kernel(x, 16 * indices.size):
+    if is_whole and x.flags.c_contiguous and copies.is_worth_it(x, 16 * indices.size):
         sizes = math.prod(before), x.shape[axis], math.prod(after)
         return copies.gathered(x, indices, *sizes, are_own=True).reshape(indices.shape)
     return np.take_along_axis(x, indices, axis)
@@ -62,12 +60,12 @@ def reshape(x: Any, shape: Sequence[int]) -> Any:
     return x.reshape(shape)
 
 
-def concatenate(parts: Sequence[Any], axis: int = 0) -> Array:
+def concatenate(parts: Sequence[Any], axis: int = 0, dtype: Any = None) -> Array:
     """The result lies in memory as its largest part does."""
     arrays = list(map(np.asarray, parts))
     largest = max(arrays, key=np.size, default=np.zeros(0))
-    if largest.size < 4 * copies.LEAST_COPIED:
-        return np.concatenate(arrays, axis)
+    if largest.size < 4 * copies.LEAST_COPIED or dtype is not None:
+        return np.concatenate(arrays, axis, dtype=dtype)
     shape, axis = list(largest.shape), range(largest.ndim)[axis]
     if len({(x.dtype, x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}) > 1:
         return np.concatenate(arrays, axis)
@@ -99,9 +97,14 @@ def pad(x: Any, widths: Sequence[Any], mode: Any = "constant", constant_values: 
         if mode == "constant" and (a or b):
             lines[:a] = lines[a + n :] = constant_values
         elif a or b:
-            sources = a + np.pad(np.arange(n), (a, b), mode)
+            sources = _sources(n, a, b, mode)
             lines[:a], lines[a + n :] = lines[sources[:a]], lines[sources[a + n :]]
     return y
+
+
+@lru_cache(256)
+def _sources(size: int, before: int, after: int, mode: Any) -> Any:
+    return np.pad(np.arange(before, before + size), (before, after), mode)
 
 
 def scatter(x: Any, places: Sequence[Array], updates: Any, method: str) -> Array:

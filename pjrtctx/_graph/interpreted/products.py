@@ -41,10 +41,12 @@ class Centred:
             return None
         stored = np.asarray(self.stored)
         is_signed = stored.dtype == np.int8
-        return (stored.view(np.uint8) ^ 128, np.asarray(zero + 128)) if is_signed else (stored, zero)
+        return (
+            (stored.view(np.uint8) ^ 128, np.asarray(zero + 128)) if is_signed else (stored, zero)
+        )
 
     def astype(self, dtype: Any) -> Array:
-        wide = converted(np.asarray(self.stored), dtype)
+        wide: Array = converted(np.asarray(self.stored), dtype)
         return wide if self.zero is None else wide - self.zero.astype(dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

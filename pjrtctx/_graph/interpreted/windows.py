@@ -102,8 +102,12 @@ def _geometry(
     return sizes, Window.padded(shape[2:], sizes, taps, strides, dilations, padding=ends)
 
 
-def _by_window(x: Any, window: Window, combination: str, shape: tuple[int, ...], *taps: Array) -> Any:
-    takes_bytes = isinstance(x, Centred) and (combination != "LARGEST" or window.always_meets_image())
+def _by_window(
+    x: Any, window: Window, combination: str, shape: tuple[int, ...], *taps: Array
+) -> Any:
+    takes_bytes = isinstance(x, Centred) and (
+        combination != "LARGEST" or window.always_meets_image()
+    )
     image, zero = (takes_bytes and x.unsigned()) or (np.asarray(x), None)
     fields = _depthwise(window, *shape[:2], combination, None if zero is None else zero.item())
     launch = launcher("window", fields, dense(_channels_last(image)), *taps)
@@ -113,12 +117,14 @@ def _by_window(x: Any, window: Window, combination: str, shape: tuple[int, ...],
 def _of_bytes(x: Centred, w: Centred, window: Window, shape: tuple[int, ...]) -> Any:
     inputs, is_centred = w.shape[1], w.zero is None and w.stored.dtype == np.int8
     if HAS_QUADS and (is_centred or not inputs % 4) and (unsigned := x.unsigned()):
-        image, count, zeros = unsigned[0], 4, unsigned[1:]
+        image, count, zeros = unsigned[0], 4, [unsigned[1]]
     else:
-        image, count, zeros = x.astype(np.int16), 2, ()
+        image, count, zeros = x.astype(np.int16), 2, []
     form, operands = packing.integers(_by_tap(w.stored), w.zero, inputs, count)
     right = form, (*operands, *zeros)
-    return _by_matmul(in_words(_channels_last(image)), -(-inputs // count), window, 1, right, shape, INT32)
+    return _by_matmul(
+        in_words(_channels_last(image)), -(-inputs // count), window, 1, right, shape, INT32
+    )
 
 
 def _of_floats(x: Any, w: Any, window: Window, groups: int, shape: tuple[int, ...]) -> Any:
@@ -134,7 +140,9 @@ def _of_floats(x: Any, w: Any, window: Window, groups: int, shape: tuple[int, ..
         split = w.reshape(groups, outputs // groups, *w.shape[1:])
         kernel = split.transpose(0, *range(3, split.ndim), 2, 1)
     right = packing.floats(kernel, groups, math.prod(shape) // outputs)
-    return _by_matmul(dense(_channels_last(np.asarray(x))), inputs, window, groups, right, shape, FLOAT32)
+    return _by_matmul(
+        dense(_channels_last(np.asarray(x))), inputs, window, groups, right, shape, FLOAT32
+    )
 
 
 def _by_matmul(
@@ -161,7 +169,9 @@ def _convolution(
 
 
 @lru_cache(MAX_REMEMBERED)
-def _depthwise(window: Window, images: int, channels: int, combination: str, zero: int | None) -> bytes:
+def _depthwise(
+    window: Window, images: int, channels: int, combination: str, zero: int | None
+) -> bytes:
     fields = parameters.depthwise(window, images, channels, combination, zero)
     return encoded(struct("window", **fields))
 

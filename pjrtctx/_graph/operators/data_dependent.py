@@ -57,7 +57,9 @@ def non_max_suppression(
     if context.has_kernel_for(scores, np.float32) and boxes.dtype == np.float32:
         limits = {"overlap": bits(overlap), "least": bits(least), "limit": limit}
         has_least, is_centred = score_threshold is not None, center_point_box
-        kept = lax.kernel("suppress", boxes, scores, has_least=has_least, is_centred=is_centred, **limits)
+        kept = lax.kernel(
+            "suppress", boxes, scores, has_least=has_least, is_centred=is_centred, **limits
+        )
     else:
         kept = np.full((*scores.shape[:2], limit), -1)
         for row in np.ndindex(scores.shape[:2]):

@@ -22,9 +22,9 @@ def checked(indices: Value, size: Any, context: Context) -> Value:
     if isinstance(size, tuple) and sizes.varies(*size):
         return jnp.stack([checked(indices[..., at], n, context) for at, n in enumerate(size)], -1)
     is_static = is_known(indices) and not sizes.varies(size)
-    if is_static and indices.dtype == np.int64 and indices.size:
-        if indices.view(np.uint64).max() < (min(size) if isinstance(size, tuple) else size):
-            return indices
+    is_plain = is_static and indices.dtype == np.int64 and indices.size
+    if is_plain and indices.view(np.uint64).max() < (min(size) if type(size) is tuple else size):
+        return indices  # of which none is negative either
     size = (
         jnp.asarray(size, indices.dtype) if sizes.varies(size) else np.asarray(size, indices.dtype)
     )
@@ -62,6 +62,15 @@ def _along_axis(x: Value, indices: Value, axis: int, context: Context) -> tuple[
     pairs = enumerate(zip(indices.shape, x.shape, strict=True))
     if any(own > size for at, (own, size) in pairs if at != axis % x.ndim):
         raise ValueError("its indices are too many")
+    axis %= x.ndim
+    if is_known(x) and is_known(indices) and indices.size:
+        # Indices that an Expand has repeated along the last axes name whole rows.
+        while (
+            indices.ndim - 1 > axis
+            and not indices.strides[-1]
+            and indices.shape[-1] == x.shape[indices.ndim - 1]
+        ):
+            indices = indices[..., 0]
     places = jnp.indices(indices.shape)
     places[axis] = checked(indices, x.shape[axis], context)
     return tuple(places)
@@ -70,7 +79,7 @@ def _along_axis(x: Value, indices: Value, axis: int, context: Context) -> tuple[
 @movement("GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int = 0, context: Context) -> Value:
     places = _along_axis(x, indices, axis, context)
-    if is_known(x) and is_known(indices):
+    if is_known(x) and is_known(indices) and len(places) == x.ndim:
         cut = (slice(None if at == axis % x.ndim else n) for at, n in enumerate(indices.shape))
         return jnp.take_along_axis(x[tuple(cut)], places[axis], axis)
     return jnp.index(jnp.asarray(x), places)

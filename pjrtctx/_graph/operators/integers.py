@@ -94,7 +94,9 @@ def convolution_sums(
             ],
             1,
         )
-    is_thin = w.shape[1] < FEW_CHANNELS and not (HAS_QUADS and w_zero is None and w.dtype == np.int8)
+    is_thin = w.shape[1] < FEW_CHANNELS and not (
+        HAS_QUADS and w_zero is None and w.dtype == np.int8
+    )
     if math.prod(w.shape[1:]) <= EXACT_TERMS and (group > 1 or is_thin):
         taps = context.once(lambda w: w.astype(np.float32), w)
         taps = taps if w_zero is None else taps - w_zero.astype(np.float32)

@@ -168,6 +168,7 @@ def rms_norm(
 
 @operator("LpNormalization")
 def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    x = jnp.fusing(x)
     total = jnp.sum(abs(x) if p == 1 else x * x, axis, keepdims=True)
     norm = total if p == 1 else jnp.sqrt(total)
     return jnp.where(norm == 0, 0, x / norm)

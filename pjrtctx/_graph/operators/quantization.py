@@ -78,6 +78,8 @@ def quantize(
         y = y + _spread(zero, x.shape, axis, block_size).astype(np.float32)
     if "int" not in dtype.name:
         return convert(y, dtype, saturate)
+    if dtype in (np.int8, np.uint8):
+        return lax.convert(y, dtype)  # which saturates
     limits = ml_dtypes.iinfo(dtype)
     return jnp.clip(y, float(limits.min), float(limits.max)).astype(dtype)
 
@@ -178,7 +180,12 @@ def quantized_convolution(
 
 
 def _of_dequantized(
-    as_written: Callable[..., Value], sums: Callable[..., Value], rank: int, axis: int, context: Context, *inputs: Value
+    as_written: Callable[..., Value],
+    sums: Callable[..., Value],
+    rank: int,
+    axis: int,
+    context: Context,
+    *inputs: Value,
 ) -> Value:
     """Multiplies what two DequantizeLinear give, adds a bias, and divides by a scale.
 
@@ -202,8 +209,17 @@ def _of_dequantized(
 
 @operator("DequantizedConv", OWN)
 def dequantized_convolution(
-    x: Value, x_scale: Packable, x_zero: Value, w: Packable, w_scale: Packable, w_zero: Value = None,
-    bias: Packable = None, divisor: Packable = None, *, context: Context, **geometry: Any,
+    x: Value,
+    x_scale: Packable,
+    x_zero: Value,
+    w: Packable,
+    w_scale: Packable,
+    w_zero: Value = None,
+    bias: Packable = None,
+    divisor: Packable = None,
+    *,
+    context: Context,
+    **geometry: Any,
 ) -> Value:
     require_shape("bias", bias, w.shape[:1])
     ways = partial(convolution, **geometry), partial(convolution_sums, context=context, **geometry)
@@ -213,8 +229,17 @@ def dequantized_convolution(
 
 @operator("DequantizedGemm", OWN)
 def dequantized_gemm(
-    a: Value, a_scale: Packable, a_zero: Value, b: Packable, b_scale: Packable, b_zero: Value = None,
-    c: Packable = None, divisor: Packable = None, *, transB: int = 0, context: Context,
+    a: Value,
+    a_scale: Packable,
+    a_zero: Value,
+    b: Packable,
+    b_scale: Packable,
+    b_zero: Value = None,
+    c: Packable = None,
+    divisor: Packable = None,
+    *,
+    transB: int = 0,
+    context: Context,
 ) -> Value:
     b = b.T if transB else b
     require_fit("bias", c, [*a.shape[:-1], b.shape[1]])

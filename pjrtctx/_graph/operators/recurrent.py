@@ -131,7 +131,15 @@ def _is_worth_a_kernel(x: Value) -> bool:
 
 
 def _by_kernel(
-    kind: str, x: Value, w: Value, r: Value, bias: Value, lengths: Value, initial: Sequence[Value], direction: str, context: Context,
+    kind: str,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value,
+    lengths: Value,
+    initial: Sequence[Value],
+    direction: str,
+    context: Context,
 ) -> tuple[Value, ...]:
     (steps, items, _), (ways, width, size) = x.shape, r.shape
     bias = np.zeros((ways, 2 * width), np.float32) if bias is None else bias

@@ -42,9 +42,9 @@ def log_sum_exp(x: Value, axis: Any, keepdims: bool) -> Value:
 # Each takes the array, and NumPy's `axis` and `keepdims`.
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceSum": lambda x, **how: jnp.sum(x, **how),
-    "ReduceSumSquare": lambda x, **how: jnp.sum(x * x, **how),
+    "ReduceSumSquare": lambda x, **how: jnp.sum(jnp.fusing(x) * x, **how),
     "ReduceL1": lambda x, **how: jnp.sum(abs(x), **how),
-    "ReduceL2": lambda x, **how: jnp.sqrt(jnp.sum(_real(x) * _real(x), **how)),
+    "ReduceL2": lambda x, **how: jnp.sqrt(jnp.sum(jnp.fusing(_real(x)) * _real(x), **how)),
     "ReduceLogSum": lambda x, **how: jnp.log(jnp.sum(_real(x), **how)),
     "ReduceLogSumExp": lambda x, **how: log_sum_exp(x, **how),
     "ReduceMean": _mean,
@@ -136,7 +136,13 @@ def top_k(
     # Sorting a row is quicker than a heap that holds much of it.
     is_few = 0 < most <= min(max(extent // 16, 64), extent) and 0 <= count <= x.shape[-1]
     if is_few and context.has_kernel_for(x, *NUMBERS):
-        last = jnp.lowest(x.dtype) if largest else np.nan if x.dtype.kind == "f" else jnp.highest(x.dtype)
+        last = (
+            jnp.lowest(x.dtype)
+            if largest
+            else np.nan
+            if x.dtype.kind == "f"
+            else jnp.highest(x.dtype)
+        )
         places = lax.kernel("top", ranges.filled(x, last, [-1]), k=most, largest=largest)
         places = ranges.ranged(places, [*x.shape[:-1], count])
     else:

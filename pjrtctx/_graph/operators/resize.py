@@ -163,7 +163,7 @@ def resize(
         shares = shares * ((taps >= 0) & (taps < size)) if exclude_outside else shares
         x = jnp.asarray(x, np.promote_types(np.float32, dtype) if dtype.kind == "f" else np.float32)
         parts = (
-            _gathered(x, tap, length, scale, axis)
+            jnp.fusing(_gathered(x, tap, length, scale, axis))
             * _along(share.astype(x.dtype), length, axis, x.ndim)
             for tap, share in zip(taps, shares / shares.sum(axis=0), strict=True)
         )

@@ -38,7 +38,7 @@ def _taps(place: Value, size: Value, mode: str, padding: Callable[..., Value]) -
 
 
 def _blended(images: Value, items: Value, taps: Sequence[Tap], context: Context) -> Value:
-    """Returns [*points, channels] from [items, channels, *sizes], given the taps along each axis."""
+    """Returns [*points, channels] from [items, channels, *sizes], given each axis's taps."""
     rank, pixels = len(taps), jnp.moveaxis(jnp.asarray(images), 1, -1)
 
     def corners(combine: Callable[..., Value], parts: Sequence[Value]) -> Value:
@@ -65,7 +65,12 @@ def _blended(images: Value, items: Value, taps: Sequence[Tap], context: Context)
 
 
 def _interpolate(
-    images: Value, positions: Sequence[Value], shape: Sequence[Value], mode: str, padding: Callable[..., Value], context: Context,
+    images: Value,
+    positions: Sequence[Value],
+    shape: Sequence[Value],
+    mode: str,
+    padding: Callable[..., Value],
+    context: Context,
 ) -> Value:
     """Returns [items, channels, *points]. There are positions of [items, *points] for each axis."""
     taps = [_taps(*pair, mode, padding) for pair in zip(positions, shape, strict=True)]
@@ -111,7 +116,9 @@ def grid_sample(
         (points[..., x.ndim - 3 - axis] + 1) / 2 * (size - 1 + 2 * margin) - margin
         for axis, size in enumerate(_real_shape(x))
     ]
-    y = jnp.asarray(_interpolate(images, positions, _real_shape(x), mode, padding, context), x.dtype)
+    y = jnp.asarray(
+        _interpolate(images, positions, _real_shape(x), mode, padding, context), x.dtype
+    )
     return ranges.ranged(y, [batch, x.shape[1], *grid.shape[1:-1]])
 
 
@@ -171,10 +178,12 @@ def roi_align(
     bins = np.array([output_height, output_width])
 
     def layout(boxes: Value) -> tuple[Value, Value, Value]:
-        """Returns each box's first corner, the size of its bins, and the samples in one of those."""
+        """Returns each box's first corner, the size of its bins, and the samples in a bin."""
         corners = (boxes * spatial_scale - 0.5 * is_aligned).reshape(*boxes.shape[:-1], 2, 2)
         start, end = corners[..., 0, ::-1], corners[..., 1, ::-1]
-        step = (end - start if is_aligned else jnp.maximum(end - start, 1)) / bins.astype(boxes.dtype)
+        step = (end - start if is_aligned else jnp.maximum(end - start, 1)) / bins.astype(
+            boxes.dtype
+        )
         adapted = jnp.maximum(jnp.ceil(step), 0).astype(int)
         return start, step, np.full(2, sampling_ratio) if sampling_ratio else adapted
 
@@ -191,7 +200,10 @@ def roi_align(
         for axis, count in enumerate(counts):
             fractions = (np.arange(count)[:, None, None] + 0.5) / count
             pairs = taps(axis, start[:, axis, None], step[:, axis, None], fractions)
-            cells, shares = (jnp.expand_dims(jnp.concatenate(each), 3 - axis) for each in zip(*pairs, strict=True))
+            cells, shares = (
+                jnp.expand_dims(jnp.concatenate(each), 3 - axis)
+                for each in zip(*pairs, strict=True)
+            )
             every.append((cells, shares / count, np.ones((1,) * 4, bool)))
         return _blended(ranges.padded(x), images[:, None, None], every, context)
 

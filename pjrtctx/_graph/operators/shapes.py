@@ -232,6 +232,9 @@ def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 @operator("Trilu")
 @operator("Trilu", MICROSOFT)
 def triangle(x: Value, k: Value = None, *, upper: int = 1) -> Value:
-    diagonal = jnp.arange(x.shape[-1]) - jnp.arange(x.shape[-2])[:, None]
-    k = 0 if k is None else k.reshape(())
-    return jnp.where(diagonal >= k if upper else diagonal <= k, x, np.zeros((), x.dtype))
+    k = 0 if k is None else jnp.clip(k.reshape(()), -(2**30), 2**30).astype(np.int32)
+    columns, edges = (
+        jnp.arange(x.shape[-1], dtype=np.int32),
+        jnp.arange(x.shape[-2], dtype=np.int32)[:, None] + k,
+    )
+    return jnp.where(columns >= edges if upper else columns <= edges, x, np.zeros((), x.dtype))

@@ -1,4 +1,4 @@
-"""Ensembles of decision trees. Without our kernel, all rows walk down all trees a level at a time."""
+"""Ensembles of decision trees. Without our kernel, they are all walked a level at a time."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -84,7 +84,7 @@ class Forest:
             ]
         )
         votes = np.column_stack([self.votes[has_vote], np.nonzero(has_vote)[1]])
-        spares = np.append(sets[has_member], 0.0), np.vstack([votes, [0, 0]])
+        spares = np.append(sets[has_member], np.zeros(1)), np.vstack([votes, [0, 0]])
         return self.roots.astype(np.uint32), nodes.astype(np.uint32), *spares
 
     def leaves(self, x: Value) -> Value:

@@ -58,9 +58,12 @@ def __getattr__(name: str) -> Any:
     return getattr(jnp, name)
 
 
-def dense(x: Value) -> Value:
-    """Only the interpreter's arrays have an order in memory."""
+def _as_it_is(x: Value) -> Value:
     return x
+
+
+# These ask the interpreter for row-major order, and to do the arithmetic that follows in one pass.
+dense = fusing = _as_it_is
 
 
 def centred(x: Value, zero: Value, dtype: Any = np.int32) -> Value:
