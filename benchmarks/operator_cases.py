@@ -47,7 +47,9 @@ def single(name, node, inputs, opsets):
     feed = {key: each.array for key, each in named.items() if isinstance(each, Fed)}
     declared = [
         helper.make_tensor_value_info(
-            key, helper.np_dtype_to_tensor_dtype(each.dtype), [f"{key}{n}" for n in range(each.ndim)]
+            key,
+            helper.np_dtype_to_tensor_dtype(each.dtype),
+            [f"{key}{n}" for n in range(each.ndim)],
         )
         for key, each in feed.items()
     ]
@@ -71,7 +73,8 @@ def case(name, *inputs, outputs=1, domain="", **attributes):
 
 def elementwise() -> Iterator[Case]:
     tokens, picture = (8, 128, 768), (1, 64, 112, 112)
-    for name in "Relu Sigmoid Tanh Erf Exp Gelu Softplus Elu HardSwish Sin Floor Mish".split():
+    smooth = "Sigmoid", "Tanh", "Erf", "Exp", "Gelu", "Softplus", "Elu", "Sin", "Mish"
+    for name in ("Relu", "HardSwish", "Floor", *smooth):
         yield case(name, x(*tokens))
     for name in ("Log", "Sqrt", "Reciprocal"):
         yield case(name, shares(*tokens))
@@ -113,7 +116,9 @@ def moves() -> Iterator[Case]:
     yield case("Pad by reflection", x(*picture), I64([0, 0, 3, 3] * 2), mode="reflect")
     yield case("Concat", x(*picture), x(*picture), axis=1)
     yield case("Split", x(8, 128, 2304), outputs=3, axis=2, num_outputs=3)
-    yield case("Slice with steps", x(*picture), I64([0, 0]), I64([999] * 2), I64([2, 3]), I64([2, 2]))
+    yield case(
+        "Slice with steps", x(*picture), I64([0, 0]), I64([999] * 2), I64([2, 3]), I64([2, 2])
+    )
     yield case("Reshape", x(*tokens), I64([8, 128, 12, 64]))
     yield case("Expand", x(8, 1, 1, 128), I64([8, 12, 128, 128]))
     yield case("Tile", x(1, 128, 768), I64([8, 1, 1]))
@@ -134,7 +139,7 @@ def reductions() -> Iterator[Case]:
     for name in ("ReduceMean", "ReduceMax", "ReduceL2", "ReduceLogSumExp"):
         yield case(f"{name} of rows", x(*tokens), I64([-1]))
     yield case("ReduceSum of columns", x(*tokens), I64([1]))
-    yield case("ReduceSum of all", x(*tokens))
+    yield case("ReduceSum of all", shares(*tokens))
     yield case("Softmax of rows", x(8, 12, 128, 128))
     yield case("Softmax of channels", x(1, 21, 256, 256), axis=1)
     yield case("LogSoftmax", x(*logits))
@@ -150,7 +155,9 @@ def reductions() -> Iterator[Case]:
     yield case("Compress", x(20000, 16), below(2, 20000, dtype=bool), axis=0)
     yield case("Unique", below(5000, 100000), outputs=4)
     starts = random.uniform(0, 600, (1, 8400, 2))
-    boxes = Fed(np.concatenate([starts, starts + random.uniform(20, 150, starts.shape)], 2, dtype=F32))
+    boxes = Fed(
+        np.concatenate([starts, starts + random.uniform(20, 150, starts.shape)], 2, dtype=F32)
+    )
     limits = I64([100]), F32([0.5]), F32([0.99])
     yield case("NonMaxSuppression of 80 classes", boxes, shares(1, 80, 8400), *limits)
     yield case("NonMaxSuppression of one class", boxes, shares(1, 1, 8400), I64([1000]), F32([0.5]))
@@ -185,7 +192,9 @@ def products() -> Iterator[Case]:
         image = below(256, 1, 64, 56, 56, dtype="u1"), F32(0.02), np.uint8(120)
         taps = random.integers(-64, 64, w, np.int8), F32(0.01), np.int8(0)
         result = F32(0.5), np.uint8(128)
-        yield case(f"QLinearConv in {group} groups", *image, *taps, *result, group=group, pads=[1] * 4)
+        yield case(
+            f"QLinearConv in {group} groups", *image, *taps, *result, group=group, pads=[1] * 4
+        )
     for name, gates in (("LSTM", 4), ("GRU", 3), ("RNN", 1)):
         for batch, size in ((1, 64), (16, 256)):
             stored = (normal(1, gates * size, size) / size for _ in "wr")
@@ -216,7 +225,9 @@ def classical() -> Iterator[Case]:
         name = f"TreeEnsembleClassifier of {classes} classes on {rows} rows"
         yield case(name, x(rows, 20), outputs=2, **forest(trees, depth, classes), **ml)
     linear = {"coefficients": normal(1000).tolist(), "intercepts": [0.0] * 10}
-    yield case("LinearClassifier", x(1000, 100), outputs=2, classlabels_ints=range(10), **linear, **ml)
+    yield case(
+        "LinearClassifier", x(1000, 100), outputs=2, classlabels_ints=range(10), **linear, **ml
+    )
     machine = {"support_vectors": normal(10000).tolist(), "coefficients": normal(500).tolist()}
     machine |= {"n_supports": 500, "rho": [0.0], "kernel_params": [0.05, 0.0, 3.0]}
     yield case("SVMRegressor", x(200, 20), kernel_type="RBF", **machine, **ml)

@@ -146,10 +146,12 @@ def detector(size: int = 640, suppresses: bool = False) -> bytes:
 
 
 def classifier(kind: str) -> bytes:
-    """Returns the layers of "resnet50" or "mobilenet2" with seeded weights, as PyTorch exports them."""
+    """Returns the layers of "resnet50" or "mobilenet2", with seeded weights."""
     g, random, channels = Graph({}), np.random.default_rng(0), {"image": 3}
 
-    def conv(x: str, count: int, k: int = 1, stride: int = 1, groups: int = 1, gain: float = 1.4) -> str:
+    def conv(
+        x: str, count: int, k: int = 1, stride: int = 1, groups: int = 1, gain: float = 1.4
+    ) -> str:
         w = random.standard_normal((count, channels[x] // groups, k, k), np.float32)
         bias = random.standard_normal(count, np.float32) / 10
         how = {"strides": [stride] * 2, "pads": [k // 2] * 4, "group": groups}
@@ -175,7 +177,15 @@ def classifier(kind: str) -> bytes:
                 x = then("Relu", then("Add", y, x if block else conv(x, 4 * width, 1, stride)))
     else:
         x = relu6(conv("image", 32, 3, 2))
-        stages = (16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)
+        stages = (
+            (16, 1, 1),
+            (24, 2, 2),
+            (32, 3, 2),
+            (64, 4, 2),
+            (96, 3, 1),
+            (160, 3, 2),
+            (320, 1, 1),
+        )
         for width, depth, stride in stages:
             for block in range(depth):
                 y = x if width == 16 else relu6(conv(x, 6 * channels[x]))
