@@ -88,18 +88,23 @@ def by_operator() -> Iterator[tuple[tuple[str, str], list[Case]]]:
 def enlarged(small: Case) -> Iterator[Case]:
     """Yields the case with more rows in each input that has as many as the first, or only there."""
     first = next(iter(small.feed.values()), np.zeros(()))
-    if first.ndim and first.size:
+    has_body = any(each.HasField("g") for each in small.model.graph.node[0].attribute)
+    if first.ndim and first.size and not has_body:
         count = -(-LARGE // first.size) // (64 if first.dtype.hasobject else 1) + 1
         for grows in (lambda x: x.shape[:1] == first.shape[:1], lambda x: x is first):
-            feed = {
-                n: np.concatenate([x] * count) if grows(x) else x for n, x in small.feed.items()
-            }
-            yield Case(small.name.replace("small", "enlarged"), small.model, feed)
+            once, twice, feed = (
+                {n: np.concatenate([x] * times) if grows(x) else x for n, x in small.feed.items()}
+                for times in (1, 2, count)
+            )
+            with suppress(Exception):  # ONNX Runtime's classes have no common base
+                sizes = [np.size(peer(small.model).run(None, each)[0]) for each in (once, twice)]
+                if sizes[1] <= 2 * sizes[0]:  # or its result would fill the memory
+                    yield Case(small.name.replace("small", "enlarged"), small.model, feed)
 
 
 def first_that_runs(cases) -> Case | None:
     for each in list(cases)[:MOST_TRIES]:
-        with suppress(Exception):  # ONNX Runtime's classes have no common base
+        with suppress(Exception):
             peer(each.model).run(None, each.feed)
             return each
     return None
@@ -120,7 +125,7 @@ def ratio(one: Case) -> float:
     for _ in range(3):
         call()
     ours._model._runner.catch_up()
-    for _ in range(12):
+    for _ in range(30):
         call()
     our_time = statistics.median(seconds(call) for _ in range(ROUNDS))
     call = partial(

@@ -23,7 +23,7 @@ from pjrtctx._model.plans.run import Run
 from pjrtctx._model.plans.setting import Policy, setting_for
 from pjrtctx._process import collector, forking
 from pjrtctx._runtime import arguments
-from pjrtctx._runtime.executable import Executable, Launch
+from pjrtctx._runtime.executable import Executable, Launch, decline
 from pjrtctx._types.errors import ArgumentError, CompileError
 from pjrtctx._types.spec import TensorSpec
 
@@ -47,8 +47,8 @@ class Runner:
         self.buckets = Buckets(binding.file.buckets if buckets is None else buckets, binding)
         setting = self._setting = setting_for(loader, self.buckets, is_deterministic)
         self.plan = Plan(setting, setting.model.graph, binding.donated)
-        self.start: Launch[Any] = _decline
-        self.run: Launch[Any] = _decline
+        self.start: Launch[Any] = decline
+        self.run: Launch[Any] = decline
         self._only: Executable | None = None  # which checks any call's arguments by itself
 
         varies = symbols.any_in(self.specs) or any(spec.dtype.hasobject for spec in self.specs)
@@ -125,7 +125,7 @@ class Runner:
 
     def _take_shortcuts(self) -> None:
         stage = self.plan.only_stage()
-        self.start, self.run = (stage and stage.shortcuts) or (_decline, _decline)
+        self.start, self.run = (stage and stage.shortcuts) or (decline, decline)
 
     def _checked(self, value: Any, spec: TensorSpec) -> Any:
         if spec.dtype.hasobject and isinstance(
@@ -141,10 +141,6 @@ class Runner:
         if isinstance(value, np.ndarray) and value.dtype != object:
             return self.loader.backend.put(value, self.loader.device, "a result")
         return copy.deepcopy(value) if isinstance(value, list | np.ndarray) else value
-
-
-def _decline(values: tuple[Any, ...]) -> None:
-    return None
 
 
 @forking.undisturbed

@@ -23,6 +23,10 @@ T = TypeVar("T")
 Launch = Callable[[tuple[Any, ...]], T | None]
 
 
+def decline(values: tuple[Any, ...]) -> None:
+    """A launcher that takes no call."""
+
+
 class Holder(Protocol):
     """An entry of the weight store, which stays there while an executable holds it."""
 

@@ -107,7 +107,7 @@ def _sources(size: int, before: int, after: int, mode: Any) -> Any:
     return np.pad(np.arange(before, before + size), (before, after), mode)
 
 
-def scatter(x: Any, places: Sequence[Array], updates: Any, method: str) -> Array:
+def scatter(x: Any, places: Sequence[Array], updates: Any, method: str) -> Any:
     copies.assign(y := np.empty_like(x), np.asarray(x))
     if method == "set":
         y[tuple(places)] = updates

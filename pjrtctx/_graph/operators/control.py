@@ -90,8 +90,8 @@ def scan(
     if context.opset > 8:
         return run(*inputs)
     refuse(sequence_lens=inputs[0])  # opset 8 also has a leading batch axis
-    items = (run(*(each[n] for each in inputs[1:])) for n in range(len(inputs[1])))
-    return tuple(map(jnp.stack, zip(*items, strict=True)))
+    batches = [jnp.asarray(symbolic.traced(each)) for each in inputs[1:]]
+    return tuple(context.scan(lambda _, item: ([], list(run(*item))), [], batches)[1])
 
 
 def _ways(

@@ -73,4 +73,5 @@ class Contest:
         is_quicker = self.program.count and self.program.expected(
             work
         ) <= self.interpreter.expected(work)
-        return bool(is_quicker) and self.program.is_settled(work)
+        # The interpreter's first time is a guess, since that call also prepared its weights.
+        return bool(is_quicker) and self.program.is_settled(work) and self.interpreter.count > 1

@@ -1,6 +1,6 @@
 """A step that the interpreter runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,8 +10,10 @@ from pjrtctx._drivers.buffer import Buffer
 from pjrtctx._graph.interpreted.interpreter import Interpreter
 from pjrtctx._graph.planning.steps import Step
 from pjrtctx._model.loader import Loaded
-from pjrtctx._model.plans.run import Run, with_kernels
+from pjrtctx._model.plans.run import STEP_SECONDS, Run, with_kernels
 from pjrtctx._model.plans.setting import Setting
+from pjrtctx._process import forking
+from pjrtctx._runtime.executable import Launch
 from pjrtctx._types.errors import Error
 
 
@@ -42,6 +44,23 @@ class Interpreted:
 
     def stages(self) -> list[Any]:
         return []
+
+    def repeater(self, inputs: Sequence[Any], may_repeat: Callable[[], bool]) -> Launch[Any]:
+        """Returns a launcher for arrays that are just like these, if this step is a whole model."""
+        wanted = [(x.shape, x.dtype, True) for x in inputs]
+        interpreter, threads = self._interpreter, self._setting.threads
+        check_open = self._setting.loader.backend.client.check_open
+
+        def launch(values: tuple[Any, ...]) -> Any:
+            given = [type(x) is np.ndarray and (x.shape, x.dtype, x.flags.carray) for x in values]
+            if given != wanted or STEP_SECONDS.get() is not None or not may_repeat():
+                return None
+            check_open()
+            with forking.undisturbed:
+                results, _ = with_kernels(threads, interpreter, *values)
+                return Run(True, threads).arrays(results, values)
+
+        return launch
 
     def interpret(self, inputs: Sequence[Any], run: Run) -> tuple[list[Any], float]:
         """Returns the results, and the seconds that went to our kernels."""

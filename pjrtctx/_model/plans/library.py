@@ -30,6 +30,7 @@ from pjrtctx._types.dtypes import DType
 from pjrtctx._types.errors import CompileError
 
 PATIENCE = 10  # stalls for lack of a rule, after which a model warns
+MOST_UNSEEN = 31
 MAX_SIZES = 64  # elements of an input whose values can count as sizes
 FEW_SHAPES = 3  # a new process starts with an exact program while the cache has fewer
 # A program is tried if its bounds need at most some times a call's work, and at most some elements.
@@ -60,6 +61,13 @@ class Visit:
     outside: float = 0  # of our kernels, in all such calls since it last got a program
     compiled: float = 0
     instead: Any = None  # what runs it, if it cannot be compiled
+    count: int = 0  # of the interpreted calls that were timed
+    unseen: int = 0  # calls since the last of those, which took the interpreter's shortcut
+
+    def may_repeat(self) -> bool:
+        """Counts a call that takes the shortcut. Now and then one must be timed instead."""
+        self.unseen += (may := self.unseen < MOST_UNSEEN)
+        return may
 
     @property
     def fit(self) -> Fit | None:

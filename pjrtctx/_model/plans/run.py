@@ -67,6 +67,8 @@ class Run:
         if len(own := self.own) == len(values) and own.keys() == set(map(id, values)):
             return tuple(values)
         taken = {id(_owner(each)) for each in inputs}
+        if all(type(each) is np.ndarray for each in (*values, *inputs)):
+            return tuple([self._array(each, taken) for each in values])
         taken.update(id(_owner(x)) for each in inputs if isinstance(each, list) for x in each)
         cut = [each for each in values if isinstance(each, PaddedBuffer)]
         wholes, shapes = [each.whole for each in cut], [each.shape for each in cut]

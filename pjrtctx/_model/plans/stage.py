@@ -17,18 +17,20 @@ from pjrtctx._model.plans.program import Program
 from pjrtctx._model.plans.run import Run
 from pjrtctx._model.plans.setting import Policy, Setting
 from pjrtctx._model.plans.warning import warn
-from pjrtctx._runtime.executable import Launch
+from pjrtctx._runtime.executable import Launch, decline
 from pjrtctx._targets.system import logger
 from pjrtctx._types.errors import CompileError
 
 MAX_VISITS = 128  # calls of different sizes that are remembered
-ROUTE_SECONDS = 20e-6  # of Python on the way here and back, which a program's shortcut skips
+ROUTE_SECONDS = 25e-6  # of Python in a program's time, which its shortcut skips
+# After this many interpreted calls, each shorter than this, most of their kind take a shortcut too.
+FIRST_CALLS, BRIEF_SECONDS = 16, 0.002
 
 
 class Stage(Interpreted):
     """Attributes:
     finer: The plan that has taken its place, because one of its nodes cannot be compiled.
-    shortcuts: Launchers for the shapes of the last call, if an exact program has won them.
+    shortcuts: Launchers for the shapes of the last call, if an executor has won them.
     """
 
     def __init__(
@@ -121,9 +123,14 @@ class Stage(Interpreted):
             seconds = time.perf_counter() - start + ROUTE_SECONDS
             if not self._has_run:  # then much of it went to packing the weights
                 self._has_run, seconds = True, min(seconds, 2 * in_kernels + seconds / 10)
-            visit.interpreted, visit.outside = seconds, visit.outside + max(seconds - in_kernels, 0)
             if contest:
                 contest.interpreter.note(visit.work, seconds)
+            calls, visit.unseen, visit.interpreted = 1 + visit.unseen, 0, seconds
+            visit.outside += calls * max(seconds - in_kernels, 0)
+            visit.count += 1
+            if visit.count > FIRST_CALLS and seconds < BRIEF_SECONDS and not self._donated:
+                self.shortcuts = decline, self.repeater(inputs, visit.may_repeat)
+            seconds *= calls
         self._improver.until_look -= seconds
         return results
 
