@@ -97,6 +97,31 @@ def test_a_process_may_end_while_it_compiles(layer):
     assert (done.stdout, done.stderr) == ("0.0\n", "")
 
 
+def test_the_cache_remembers_a_compile_that_was_cut_short(layer, tmp_path):
+    code = """
+        import os, sys, numpy as np, pjrtctx.onnx
+        from pjrtctx._model.plans import improver, library
+        improver.STAKE, library.Library.load = 0, lambda *arguments: os._exit(0)
+        session = pjrtctx.onnx.InferenceSession(sys.argv[1])
+        print(session._model._runner.plan.steps[0].library.catalogue.attempts, flush=True)
+        while True:
+            session.run(None, {"x": np.zeros((3, 256), "f")})
+    """
+    outputs = [python(code, layer, PJRTCTX_CACHE_DIR=str(tmp_path)).stdout for _ in range(2)]
+    assert outputs == ["0\n", "1\n"]
+
+
+@pytest.mark.usefixtures("impatient")
+def test_a_brief_call_takes_a_shortcut_only_with_arrays_that_fit(cpu, layer, monkeypatch):
+    monkeypatch.setattr("pjrtctx._process.helper.can_compile", lambda: False)
+    model, x = cpu.load(layer), floats(3, 256)
+    for _ in range(20):
+        check(model, 3)
+    np.testing.assert_allclose(model._runner.run((x,))[0], np.tanh(x @ W), atol=1e-5)
+    for other in (x.astype("f8"), x[:2], np.asfortranarray(x), x.tolist(), None):
+        assert model._runner.run((other,)) is None
+
+
 @pytest.mark.usefixtures("impatient")
 def test_threads_get_right_answers_while_programs_arrive(cpu, layer):
     model = cpu.load(layer)

@@ -41,12 +41,14 @@ class Entry(NamedTuple):
 class _Contents(NamedTuple):
     entries: tuple[Entry, ...]
     apart: tuple[int, ...]
+    attempts: int = 0
 
 
 class Catalogue:
     """Attributes:
     entries: The programs that have been compiled, the newest last.
     apart: The numbers of the nodes that have turned out not to fit in its program.
+    attempts: How many compiles have begun in the background since the last that came to an end.
     is_shared: Whether another process has been seen to compile for the same stage.
     """
 
@@ -57,7 +59,7 @@ class Catalogue:
         self._lock, self._stored = forking.Lock(), self._cache.get(self._key)
         self.entries: tuple[Entry, ...] = ()
         self.apart: tuple[int, ...] = ()
-        self.is_shared = False
+        self.attempts, self.is_shared = 0, False
         self._merge(self._stored)
         self._merge(loader.trusted.get(self._name))
 
@@ -84,7 +86,13 @@ class Catalogue:
                 others = (each for each in self.entries if each.request != entry.request)
                 entry = entry._replace(seconds=same[0].seconds) if same else entry
                 self.entries = (*others, entry)[-MAX_ENTRIES:]
+                self.attempts = 0
                 self._store()
+
+    def note_attempt(self) -> None:
+        with self._lock:
+            self.attempts += 1
+            self._store()
 
     def note_cut(self, apart: Sequence[int]) -> None:
         self.apart = tuple(apart)
@@ -97,14 +105,14 @@ class Catalogue:
 
     def _merge(self, stored: bytes | None) -> None:
         with suppress(ValueError):  # a bundle from another release, whose code is of no use
-            entries, apart = records.decode(_Contents, stored) if stored else ((), ())
+            entries, apart, attempts = records.decode(_Contents, stored) if stored else ((), (), self.attempts)
             known = {each.request for each in self.entries}
             self.entries += tuple(each for each in entries if each.request not in known)
-            self.apart = self.apart or apart
+            self.apart, self.attempts = self.apart or apart, attempts
 
     def _store(self) -> None:
         self._cache.put(self._key, self._encoded(self.entries))
         self._stored = self._cache.get(self._key)
 
     def _encoded(self, entries: tuple[Entry, ...]) -> bytes:
-        return records.encode(_Contents(entries, self.apart)).encode()
+        return records.encode(_Contents(entries, self.apart, self.attempts)).encode()

@@ -19,6 +19,7 @@ START_SECONDS, NODE_SECONDS = 0.7, 0.001
 LOADING = 0.1  # of the time that a compile takes, for a program that is in the cache
 STAKE = 0.25  # of a compile's time that it must have saved, since it runs beside the calls
 DECODER = 0.1  # of that stake for a decoder's tokens, of which more are sure to come
+REPEAT = 0.2  # of that stake, after one compile that its process did not live to finish
 GROWTH = 1.5  # of that stake with each further program, so that a stage's compiles come to an end
 RANGED = 0.8  # of what an exact program saves
 LOOKS = 0.02, 1  # the least and the most seconds of calls between two looks
@@ -84,6 +85,7 @@ class Improver:
             if not is_ours or not (best := self._best(self._visits())):
                 return None
             self._stake *= GROWTH
+            catalogue.note_attempt()
             request = self._get(*best)
         if catalogue.is_shared:  # or each worker would be left with a helper of its own
             helper.dismiss()
@@ -117,9 +119,11 @@ class Improver:
             visits = [each for each in visits if not (each.fit and each.fit.request.is_ranged)]
         spread = 1 + self.forgotten / (sum(each.outside for each in visits) or 1)
         guess = START_SECONDS + NODE_SECONDS * len(library.step.graph.nodes)
-        compiling = self._stake * max(
-            (each.seconds for each in library.catalogue.entries), default=guess
-        )
+        compiling = max((each.seconds for each in library.catalogue.entries), default=guess)
+        # A process that ended before its compile did may be run again, and should then start sooner.
+        attempts = library.catalogue.attempts
+        is_repeat = attempts == 1 and not library.programs.all() and not self._failed
+        compiling *= self._stake * (REPEAT if is_repeat else GROWTH ** min(attempts, 8))
         is_due = spread * sum(each.outside + each.compiled for each in visits) >= compiling
         for anchor in _anchors(visits):
             alike = [each for each in visits if each.call.operands == anchor.call.operands]
