@@ -33,6 +33,7 @@ KERNELS = (
     Kernel("limited attention", ("stablehlo.custom_call",), attention.rewrite_limited),
     Kernel("softmax", ("stablehlo.divide",), rows.rewrite_softmax),
     Kernel("normalization", ("stablehlo.multiply", "stablehlo.divide"), rows.rewrite_normalization),
+    Kernel("dynamic quantize", ("stablehlo.divide",), quantize.rewrite_dynamic),
     Kernel("depthwise", ("stablehlo.convolution",), depthwise.rewrite),
     Kernel("convolution", ("stablehlo.convolution",), convolution.rewrite),
     Kernel("blocks", ("stablehlo.custom_call",), blocks.rewrite),

@@ -112,9 +112,8 @@ def _plan(
         step | accesses[int(step["index"])] if step["source"] == "ARRAY" else step for step in bare
     ]
     copied = [at for at, each in enumerate(found) if each is None]
-    launch = launcher(
-        "elementwise", encoded(struct("elementwise", rows=rows, columns=columns, tail=tail))
-    )
+    fields = struct("elementwise", images=1, height=1, width=rows, columns=columns, tail=tail)
+    launch = launcher("elementwise", encoded(fields))
     steps_bytes = encoded(parameters.epilogue(steps, len(leaves), (), _type(dtype)))
     return _Plan(shape, order, inverse(order), steps_bytes, copied, launch)
 

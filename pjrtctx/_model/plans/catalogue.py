@@ -105,7 +105,9 @@ class Catalogue:
 
     def _merge(self, stored: bytes | None) -> None:
         with suppress(ValueError):  # a bundle from another release, whose code is of no use
-            entries, apart, attempts = records.decode(_Contents, stored) if stored else ((), (), self.attempts)
+            entries, apart, attempts = (
+                records.decode(_Contents, stored) if stored else ((), (), self.attempts)
+            )
             known = {each.request for each in self.entries}
             self.entries += tuple(each for each in entries if each.request not in known)
             self.apart, self.attempts = self.apart or apart, attempts

@@ -120,7 +120,7 @@ class Improver:
         spread = 1 + self.forgotten / (sum(each.outside for each in visits) or 1)
         guess = START_SECONDS + NODE_SECONDS * len(library.step.graph.nodes)
         compiling = max((each.seconds for each in library.catalogue.entries), default=guess)
-        # A process that ended before its compile did may be run again, and should then start sooner.
+        # A job that ended before its compile did should start that sooner when it is run again.
         attempts = library.catalogue.attempts
         is_repeat = attempts == 1 and not library.programs.all() and not self._failed
         compiling *= self._stake * (REPEAT if is_repeat else GROWTH ** min(attempts, 8))
