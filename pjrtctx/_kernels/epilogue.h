@@ -9,7 +9,7 @@
 CHOICES(Operation, LOAD, SAVE, ADD, SUBTRACT, SUBTRACT_FROM, MULTIPLY, MULTIPLY_ADD, DIVIDE,
         DIVIDE_INTO, MAXIMUM, MINIMUM, LESS, GREATER, LESS_EQUAL, GREATER_EQUAL, EQUAL, AND, AND_NOT,
         CLEAR, OR, XOR, RELU, SQRT, EXPONENTIAL, TANH, ERF, LOGISTIC, SILU, GELU, HARD_SWISH,
-        ROUND, TO_FLOAT, TO_INT8, TO_UINT8);
+        ROUND, TO_FLOAT, TO_INT8, TO_UINT8, QUANTIZE, AT_LEAST, AT_MOST);
 CHOICES(Source, NOTHING, NUMBER, SLOT, ARRAY);
 
 /* `index` says which slot or which array, or holds the bits of the number. An array has its value
@@ -148,6 +148,9 @@ static void finish_tile_into(const Epilogue *epilogue, const float (*sums)[WIDTH
       BINARY(DIVIDE_INTO, y / x);
       BINARY(MAXIMUM, maximum(x, y));
       BINARY(MINIMUM, minimum(x, y));
+      BINARY(AT_LEAST, at_least(x, y));
+      BINARY(AT_MOST, at_most(x, y));
+      UNARY(QUANTIZE, quantized(x, as_float(step->index)));
       BINARY(LESS, x < y);
       BINARY(GREATER, x > y);
       BINARY(LESS_EQUAL, x <= y);

@@ -19,6 +19,7 @@ _REVERSED = {
     **{"SUBTRACT": "SUBTRACT_FROM", "DIVIDE": "DIVIDE_INTO"},
     **{"LESS": "GREATER", "LESS_EQUAL": "GREATER_EQUAL"},
 }
+_BOUNDS = {"MAXIMUM": "AT_LEAST", "MINIMUM": "AT_MOST"}  # which are quicker
 
 
 class Node:
@@ -110,6 +111,11 @@ def _saturated(operation: str, low: int, high: int, x: Node) -> Node:
             return _saturated(operation, low, high, inner)
         case Node("RELU", (inner,)) if not low:
             return _saturated(operation, low, high, inner)
+        case Node("ROUND", (inner,)) if not low:
+            return Node("QUANTIZE", inner, number(0))
+        case Node("ADD" | "ROUNDED_ADD", (Node("ROUND", (inner,)), zero)) if not low:
+            if zero.number in range(256):
+                return Node("QUANTIZE", inner, zero)
     return Node(operation, x)
 
 
@@ -170,6 +176,8 @@ def steps(result: Node, fuses: bool = True) -> list[Fields] | None:
             found.append({"operation": "SAVE", "source": "NOTHING", "index": slots[held]})
         if first is not held:
             step("LOAD", first)
+        if operation in _BOUNDS and abs(rest[0].number or 0) > 0:  # no NaN, and no sign of zero
+            operation = _BOUNDS[operation]
         follows_product = bool(found) and found[-1]["operation"] == "MULTIPLY" and not is_saved
         if fuses and operation == "ADD" and follows_product and rest[0].number is not None:
             found[-1] |= {"operation": "MULTIPLY_ADD", "addend": rest[0].index}

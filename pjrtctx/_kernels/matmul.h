@@ -141,10 +141,12 @@ static void find_rows(const MatmulCall *call, const Block *block, const float **
   const Matmul *p = &call->p;
   int64_t line = block->m0 / call->width, x = block->m0 % call->width;
   int64_t image = line / call->height, y = line % call->height;
-  for (int64_t m = block->m0; m < block->m1; m++) {
-    *starts++ = block->a + image * p->image_stride + y * p->y_stride + x * p->x_stride;
-    *places++ = block->first_row + (image * p->height + y) * p->width + x;
-    if (++x == call->width && (x = 0, ++y == call->height)) y = 0, image++;
+  for (int64_t left = block->m1 - block->m0, count; left; left -= count, x = 0) {
+    const float *start = block->a + image * p->image_stride + y * p->y_stride + x * p->x_stride;
+    const int64_t place = block->first_row + (image * p->height + y) * p->width + x, stride = p->x_stride;
+    count = MIN(left, call->width - x);
+    for (int64_t i = 0; i < count; i++) *starts++ = start + i * stride, *places++ = place + i;
+    if (++y == call->height) y = 0, image++;
   }
 }
 
@@ -168,7 +170,7 @@ static uint32_t sum_bytes(const MatmulCall *call, const float *row) {
 
 /* Quads are multiplied as they are stored, so a tile starts with what the zero points take away. */
 INLINE void start_quads(const MatmulCall *call, int64_t n, const uint32_t *row_sums, int64_t rows, Tile tile) {
-  const Group group = group_at(call, n, 0);
+  const Group group = group_of(call, n / WIDTH);
   const Words common[2] = {-call->a_zero * (Words)group.scales[0], -call->a_zero * (Words)group.scales[1]};
   EACH_VECTOR if (r < rows) {
     Words sum = call->p.zero_stride ? common[h] - row_sums[r] * (Words)group.zeros[h] : common[h];

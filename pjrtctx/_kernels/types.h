@@ -43,3 +43,8 @@ INLINE void store_some_as(const int type, char *out, int64_t at, Vector x, int64
 INLINE Vector saturated(Vector x, float low, float high) {
   return to_floats(__builtin_convertvector(within(x, low, high), Integers) & (x == x));
 }
+
+/* Rounds, adds a whole zero point, and saturates to an unsigned byte. */
+INLINE Vector quantized(Vector x, float zero) {
+  return round_to_even(at_most(at_least(splat(-zero), x), splat(255 - zero))) + zero;
+}

@@ -80,7 +80,8 @@ def _longest(
             break
         nodes[op.result] = node
         operations.append(op)
-        if not waiting and arrays.has_type(op.result, "f32", *(BYTES if writes_bytes else ())):
+        is_storable = arrays.has_type(op.result, "f32", *(BYTES if writes_bytes else ()))
+        if not waiting and is_storable and not bytes_behind(op.result):  # which are the smaller
             candidates.append((list(operations), list(accesses)))
         waiting.update(mlir.users(op.result))
     for operations, accesses in reversed(candidates):
