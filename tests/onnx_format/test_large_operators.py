@@ -51,11 +51,12 @@ def test_a_case_of_the_benchmark(run, name):
     check(run(CASES[name]), CASES[name])
 
 
-def test_the_benchmark_lists_every_operator():
-    """One that nothing has a graph for is listed too, with no case."""
+def test_a_new_operator_appears_in_the_benchmark(monkeypatch):
+    monkeypatch.setitem(TABLE, ("", "Mish"), TABLE["", "Relu"])
+    monkeypatch.setitem(TABLE, ("com.microsoft", "Untested"), TABLE["", "Relu"])
     listed = dict(operators.by_operator())
-    assert listed.keys() == {key for key in TABLE if key[0] != "pjrtctx"} | operators.RANDOM_KEYS
-    assert all(listed[domain, name] for domain, name in listed if not domain and name in "Add TopK")
+    assert operators.first_that_runs(listed["", "Mish"])
+    assert listed["com.microsoft", "Untested"] == []
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "i8"])

@@ -78,8 +78,6 @@ def quantize(
         y = y + _spread(zero, x.shape, axis, block_size).astype(np.float32)
     if "int" not in dtype.name:
         return convert(y, dtype, saturate)
-    if dtype in (np.int8, np.uint8):
-        return lax.convert(y, dtype)  # which saturates
     limits = ml_dtypes.iinfo(dtype)
     return jnp.clip(y, float(limits.min), float(limits.max)).astype(dtype)
 
