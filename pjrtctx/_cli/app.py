@@ -98,7 +98,9 @@ def run(
     weights: o.Weights = None,
     function: o.Function = None,
     inputs: o.Inputs = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="An npz file.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="An npz, npy or safetensors file.")
+    ] = None,
     expect: Annotated[Path | None, typer.Option(help="The right results, as npy or npz.")] = None,
     rtol: o.Rtol = 1e-4,
     atol: o.Atol = 1e-5,
@@ -110,7 +112,7 @@ def run(
     _: o.Verbose = False,
 ) -> None:
     """Run a model once. Its taps are printed."""
-    o.protect(output, model, weights, expect, *inputs or ())
+    o.protect(ctx, output, model, weights, expect, *inputs or ())
     opened, tap = o.Opened(ctx, platform, model, weights, function), partial(o.print_tap, as_json)
     loaded = opened.load(optimize=optimize, trust_native=trust_native, buckets=buckets, tap=tap)
     expected = pjrtctx.read_arrays(expect, loaded.outputs, prefix="out") if expect else None
@@ -150,7 +152,7 @@ def bench(
     _: o.Verbose = False,
 ) -> None:
     """Time loading, compiling and calls from NumPy to NumPy."""
-    o.protect(trace, model, weights, *inputs or ())
+    o.protect(ctx, trace, model, weights, *inputs or ())
     if against not in (None, "onnxruntime") or (against and weights):
         raise typer.BadParameter("it takes onnxruntime, without --weights", param_hint="--against")
     values, opened = (
@@ -219,7 +221,7 @@ def compile(
     _: o.Verbose = False,
 ) -> None:
     """Compile a model into the cache, and with -o into one file that also has the model."""
-    o.protect(output, model, weights)
+    o.protect(ctx, output, model, weights)
     sizes = o.parse_sizes(dims, "--dim")
     if device is not None and platform is not None:
         raise typer.BadParameter("it cannot go with --platform", param_hint="--for")

@@ -14,6 +14,7 @@ import typer
 
 import pjrtctx
 from pjrtctx._cli.output import harmless
+from pjrtctx._files.paths import sparing
 from pjrtctx._tools.values import from_literal
 
 JAXLIB, UNOPTIMIZED = "jaxlib", "unoptimized"
@@ -184,8 +185,9 @@ def _value(text: str, specs: list[pjrtctx.TensorSpec]) -> dict[str, Any]:
     return {specs[0].name: from_literal(literal, specs[0])}
 
 
-def protect(output: Path | None, *read: Path | str | None) -> None:
+def protect(ctx: typer.Context, output: Path | None, *read: Path | str | None) -> None:
     """Refuses to write over a file that the command reads."""
+    ctx.with_resource(sparing(output))
     paths = [Path(text) for each in read if each for text in (each, str(each).partition("=")[2])]
     for path in paths:
         with suppress(OSError):  # a literal is no file

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
@@ -15,6 +16,8 @@ from pjrtctx._types.errors import ArgumentError, LoadError
 MODEL = "the model"
 HEAD_BYTES = 4096
 MAX_JSON_BYTES = 100 * 2**20
+
+_spared = ContextVar[str | None]("spared", default=None)  # the version of a file
 
 _CONVERT = "which must be converted to ONNX first:"
 _TF2ONNX = f"{_CONVERT} `python -m tf2onnx.convert --%s PATH --output model.onnx`"
@@ -92,9 +95,25 @@ def version_of(path: Path) -> str:
     return f"{s.st_dev} {s.st_ino or path.resolve()} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}"
 
 
+@contextmanager
+def sparing(output: Path | None) -> Iterator[None]:
+    """Refuses to read the file that is to be replaced, even where only another file names it."""
+    token = _spared.set(version_of(output) if output and output.is_file() else None)
+    try:
+        yield
+    finally:
+        _spared.reset(token)
+
+
+def _require_unspared(path: Path) -> None:
+    if (version := _spared.get()) and version == version_of(path):
+        raise ArgumentError(f"the output would replace {path}, which the command reads")
+
+
 def reopener(path: Path) -> Callable[[], AbstractContextManager[BinaryIO]]:
     """Returns a function that opens the file later in a load, and refuses it if it has changed."""
     path, version = path.absolute(), version_of(path)
+    _require_unspared(path)
 
     @contextmanager
     def opened() -> Iterator[BinaryIO]:
@@ -118,6 +137,7 @@ def inside(folder: Path, name: str) -> Path:
 def read_json(path: Path) -> Any:
     with reading(path):
         head = read_head(path)
+        _require_unspared(path)
         if path.stat().st_size > MAX_JSON_BYTES:
             raise LoadError(f"it is larger than {MAX_JSON_BYTES >> 20} MiB")
         try:

@@ -103,7 +103,8 @@ def answer(target: Target, plugin: str, **request: Any) -> dict[str, Any]:
     """What the child runs."""
     try:
         os.environ.update({**target.variables(CreateOptions()), **os.environ})
-        with tempfile.TemporaryDirectory() as cache:  # from which the bundle gets its native code
+        # The bundle gets its native code from this cache.
+        with tempfile.TemporaryDirectory() as cache, files.sparing(Path(request["output"])):
             return _compile(target, plugin, Cache(cache), **request)
     except errors.Error as error:
         public = next(each for each in type(error).__mro__ if hasattr(errors, each.__name__))

@@ -280,3 +280,30 @@ def test_every_command_takes_an_onnx_file(tmp_path, command):
     }[command]
     np.save(tmp_path / "y.npy", np.float32([-1]))
     assert report(command, path, *flags)[key] == expected
+
+
+def test_an_output_never_replaces_a_file_that_only_another_one_names(tmp_path):
+    import onnx
+    from operator_cases import case, x
+
+    model, data = tmp_path / "m.onnx", tmp_path / "m.data"
+    onnx.save(
+        case("Add", x(2, 999), floats(999)).model,
+        model,
+        save_as_external_data=True,
+        location=data.name,
+    )
+    folder = shutil.copytree(MLP, tmp_path / "mlp")
+    weights, loading = (
+        folder / "model.safetensors",
+        (folder / "model.jaxexport", "--weights", folder),
+    )
+    before = data.read_bytes(), weights.read_bytes()
+    assert "would replace" in cli("compile", model, "-o", data, status=1).stderr
+    assert (
+        "would replace"
+        in cli("run", *loading, "--input", MLP / "case.npz", "-o", weights, status=1).stderr
+    )
+    assert (data.read_bytes(), weights.read_bytes()) == before
+    for _ in range(2):
+        cli("compile", model, "-o", tmp_path / "m.pjrtx")
