@@ -15,6 +15,7 @@ from pjrtctx._graph.graph import OWN, Node, Stub
 from pjrtctx._types.dtypes import Array
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
+MOST_TERMS = 2**31 // 255**2  # products of bytes whose sum int32 is sure to hold
 _BYTES = np.int8, np.uint8
 _PICKING = "Flatten", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"
 
@@ -107,6 +108,8 @@ class _Graph:
         if is_scaled or (node.kind != "Conv" and len(shape) != 2):
             return None
         by_output = 0 if node.kind == "Conv" or given.get("transB") else 1
+        if math.prod(shape) > MOST_TERMS * shape[by_output]:
+            return None
         scales = self._constants[w.inputs[1]].shape
         is_by_output = w.attributes.get("axis", 1) in (by_output, by_output - len(shape))
         if math.prod(scales) != 1 and not (is_by_output and scales == (shape[by_output],)):

@@ -3,7 +3,7 @@
 
 CHOICES(Combination, WEIGHTED_SUM, SUM, LARGEST, SMALLEST);
 
-/* The image's `type` is FLOAT32 or UINT8. Bytes have `zero` taken from them, and are padded with it. */
+/* The image's `type` is FLOAT32 or UINT8. Bytes have `zero` taken from them. Their padding is that, or 0 for a maximum. */
 PARAMETERS(Window, combination, start /* the bits of a float, which is also the padding of floats */,
            type, zero, images, columns, image_height, image_width, height, width,
            taps_y, taps_x, stride_y, stride_x, dilation_y, dilation_x, top, left);
@@ -106,7 +106,7 @@ static void *window(FFI_CallFrame *frame) {
   call.image = operands[1]->data;
   call.weights = p->combination == WEIGHTED_SUM ? operands[2]->data : NULL;
   if (p->type == FLOAT32) store(call.padding, splat(as_float(p->start)));
-  else memset(call.padding, p->zero, sizeof call.padding);
+  else memset(call.padding, p->combination == LARGEST ? 0 : p->zero, sizeof call.padding);
   const int64_t *dead = call.epilogue.dead;
   call.image_height = p->image_height - dead[1], call.height = p->height - dead[1] / p->stride_y;
   call.image_width = p->image_width - dead[2], call.width = p->width - dead[2] / p->stride_x;

@@ -1,5 +1,7 @@
 """Statically quantised models, whose sums of bytes must be exact."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -114,3 +116,23 @@ def test_signed_bytes_that_are_returned_stay_signed(run):
     y = g("Add", g("DequantizeLinear", q, F32(0.5), zero), g("Cast", q, to=1))
     wanted = np.clip(np.rint(2 * x) - 3, -128, 127)
     np.testing.assert_array_equal(run(g.serialize({"x": x}, [y]), x), (wanted + 3) / 2 + wanted)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1"])
+@pytest.mark.parametrize("is_centred", [False, True])
+def test_padding_is_never_the_largest_integer(run, dtype, is_centred):
+    g, x = Graph({}), np.rint(-abs(floats(1, 8, 50, 50)) * 9) - 1
+    q = g("QuantizeLinear", "x", F32(1), np.array(100 * (dtype == "u1"), dtype))
+    pool = partial(g, "MaxPool", kernel_shape=[3, 3], pads=[1] * 4)
+    y = pool(g("Sub", g("Cast", q, to=1), F32(100))) if is_centred else g("Cast", pool(q), to=1)
+    model = g.serialize({"x": x}, [g("Mul", y, floats(8, 1, 1))])
+    np.testing.assert_array_equal(run(model, x), onnx_runtime(model, [{"x": x}])[0][0])
+
+
+@pytest.mark.parametrize(("depth", "scale", "value"), [(33026, 1, 255), (8, 1e30, 0)])
+def test_neither_a_sum_nor_its_factor_overflows(run, depth, scale, value):
+    g, zero, x = Graph({}), np.uint8(0), np.full((1, depth, 1, 1), value, F32)
+    w = g("DequantizeLinear", np.full((8, depth, 1, 1), 255, "u1"), F32(scale), zero)
+    y = g("Conv", requantized(g, "x", 1, zero), w)
+    model = g.serialize({"x": x}, [requantized(g, y, 2**24 if value else 1e-10, np.uint8(3))])
+    np.testing.assert_array_equal(run(model, x), onnx_runtime(model, [{"x": x}])[0][0])

@@ -36,8 +36,7 @@ def rewrite_pool(op: Operation, constants: ConstantAnalysis) -> None:
             with ir.InsertionPoint(op):
                 image, sizes = live.unmasked(op.operands[0], range(op.result.type.rank - 1), start)
                 takes_bytes = combination == "SUM" or window.always_meets_image()
-                stored, zero = _as_stored(image)
-                image, zero = (stored, zero) if takes_bytes and not zero else (image, None)
+                image, zero = _as_stored(image) if takes_bytes else (image, None)
             images, *_, channels = op.result.type.shape
             fields = depthwise(window, images, channels, combination, zero)
             call.replace(op.result, "window", fields, [image], spans=live.of_image(image, sizes))

@@ -36,6 +36,8 @@ from pjrtctx._graph.operators.windows import (
 )
 from pjrtctx._graph.values import Packable, Value, is_known
 
+LARGEST = np.finfo(np.float32).max
+
 
 def _spread(parameter: Value, shape: Sequence[int], axis: int, block_size: int = 0) -> Value:
     """Returns a scale or a zero point in a shape that broadcasts against the tensor's."""
@@ -194,6 +196,7 @@ def _of_dequantized(
     def affine(x_scale: Value, w_scale: Value, bias: Value, divisor: Value) -> tuple[Value, Value]:
         divisor = np.float32(1) if divisor is None else divisor.reshape(())
         factor = (x_scale.reshape(()) * w_scale / divisor).reshape(-1, *[1] * (rank - 1))
+        factor = jnp.clip(factor, -LARGEST, LARGEST)  # so that a sum of 0 stays 0
         return factor, None if bias is None else per_channel(bias / divisor, rank + 1)
 
     if context.has_kernel_for(x, np.int8, np.uint8) and w.dtype in (np.int8, np.uint8):
