@@ -10,7 +10,7 @@ from pjrtctx._graph.interface import jnp, lax, ranges
 from pjrtctx._graph.operators import arithmetic
 from pjrtctx._graph.operators.packed import unpacked
 from pjrtctx._graph.operators.table import MICROSOFT, Context, operator, refuse, require_shape
-from pjrtctx._graph.values import Packable, Value
+from pjrtctx._graph.values import Packable, Value, is_known
 from pjrtctx._kernels.native import PANEL_WIDTH
 from pjrtctx._kernels.parameters import BLOCK_STEP
 
@@ -69,7 +69,10 @@ def _dispatched(network: Layer, rows: Value, best: Value, experts: int) -> Value
         def results() -> Value:
             expert = (ends <= number).sum()
             ranks = (number - ends[expert] + tiles[expert]) * tile + np.arange(tile)
-            places = (so_far[:, expert] <= ranks[:, None]).sum(1)
+            if is_known(column := so_far[:, expert]):
+                places = np.searchsorted(column, ranks.astype(column.dtype), "right")
+            else:  # a search would be a loop, which an accelerator does slowly
+                places = (column <= ranks[:, None]).sum(1)
             return network(jnp.asarray(array)[jnp.minimum(places, count - 1)], expert)
 
         nothing = partial(jnp.zeros, (tile, rows.shape[1]), rows.dtype)
