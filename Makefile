@@ -9,7 +9,7 @@ PYTEST_FLAGS ?=
 FUZZ_FLAGS ?= --seconds 300
 TIERS ?= (download or vendor or emulated$(if $(STABLEHLO_TESTDATA), or suite)) and not frameworks
 EXTRA ?= dev
-BENCHMARKS ?= jobs models scaling passes serving workers decoding tokens start calls weights callbacks sharded
+BENCHMARKS ?= jobs models operators scaling simulation passes serving workers decoding tokens start calls weights callbacks sharded
 
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -n auto --dist worksteal

@@ -6,23 +6,6 @@ from collections import defaultdict
 from support import REPOSITORY
 
 
-def errata():
-    from pjrtctx._compiler.legalize import errata
-
-    compilers = {"CPU plugin": "1.13.3", "jaxlib 0.10.2": "1.17.0", "jaxlib 0.12.2": "1.27.4"}
-    yield "| Trigger | Compilers | Targets | Report |"
-    yield "|---|---|---|---|"
-    for each in errata.ERRATA:
-        target = (*each.only_on, "cpu")[0]
-        own = compilers.items() if target == "cpu" else list(compilers.items())[1:]
-        affected = [name for name, version in own if each in errata.needed(version, target)]
-        links = re.sub(
-            r"(\S+)#(\d+)", r"[\1#\2](https://github.com/\1/issues/\2)", each.report
-        ).replace(" ", ", ")
-        targets = ", ".join(each.only_on) or "All"
-        yield f"| {each.trigger} | {', '.join(affected)} | {targets} | {links} |"
-
-
 def onnx_operators():
     from pjrtctx._graph.operators import EXACT_SIZES, TABLE
     from pjrtctx._graph.passes import RANDOM
@@ -62,7 +45,6 @@ def mimicked_names():
 
 TABLES = {
     "docs/onnx-runtime.md": mimicked_names,
-    "docs/errata.md": errata,
     "docs/onnx.md": onnx_operators,
 }
 

@@ -150,7 +150,7 @@ class Platform:
                 can. Otherwise the bundle is compiled again.
             function: The function to load, from a file that has several.
             buckets: For some symbolic dimensions, the bounds of the ranges to compile, as in
-                `{"sequence_length": [16, 32, 64]}`. They never change a result. The default is
+                `{"sequence_length": [16, 32, 64]}`. They change only rounding. The default is
                 what a bundle has stored.
 
         Returns:

@@ -1,4 +1,4 @@
-"""Works around the faults of XLA's compilers. docs/errata.md is generated from this table.
+"""Works around the faults of XLA's compilers.
 
 A compiler is known by the StableHLO version that it reports. Delete an erratum once no supported
 compiler is older than its `fixed_in`. Every rewrite edits operations in place and erases none, so
