@@ -296,9 +296,7 @@ def test_a_convolution_with_one_output_channel_keeps_its_size(load):
     np.testing.assert_allclose(model.run(image), expected, atol=1e-3)
 
 
-def test_a_long_program_is_cut_into_functions(cpu, tmp_path, monkeypatch):
-    monkeypatch.setattr(outline, "LONG_PROGRAM", 5)
-    monkeypatch.setattr(outline, "STEPS_PER_FUNCTION", 3)
+def test_a_long_program_is_cut_into_functions(cpu, tmp_path):
     weights, x, seen = list(floats(12, 8, 8) / 3), floats(2, 8), []
 
     def function(ws, x, tap=lambda x: export.tap("seen", x)):
@@ -306,6 +304,9 @@ def test_a_long_program_is_cut_into_functions(cpu, tmp_path, monkeypatch):
         for w in ws:
             x = lax.fori_loop(0, 2, lambda _, x, w=w: jnp.tanh(x @ w + 1), x) + first * 2
             tap(x)
+            x = jnp.abs(x * 1j + 1)
+            for _ in range(outline.LONG_PROGRAM // len(ws) + 1):
+                x = (x - first) / 2  # Whatever reads an argument counts as a step.
         return x, first
 
     export.save(function, tmp_path / "m", weights, x)

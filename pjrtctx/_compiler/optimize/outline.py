@@ -58,7 +58,10 @@ def _outline(module: Module, operations: list[Operation], name: str) -> None:
             if value not in copies and _is_free(op := mlir.producer(value)) and op:
                 given = [inside(each) for each in op.operands]
                 with part.at_end():
-                    copies[value] = mlir.recreate(op, given, [value.type]).result
+                    copy = op.clone().operation  # Python cannot read a complex constant's value.
+                for index, each in enumerate(given):
+                    copy.operands[index] = each
+                copies[value] = copy.result
             elif value not in copies:
                 operands.append(value)
                 copies[value] = part.add_input(value.type)
