@@ -34,7 +34,8 @@ int main(void) {
     FFI_CallFrame frame = {.api = &api};
     frame.args.size = request.inputs, frame.args.args = list, frame.rets.rets = list + request.inputs;
     neon.exports[request.kernel].handler(&frame);
-    fwrite(buffers[request.inputs].data, 1, request.sizes[request.inputs], stdout);
+    for (int i = request.inputs; i < request.inputs + request.outputs; i++)
+      fwrite(buffers[i].data, 1, request.sizes[i], stdout);
     fflush(stdout);
     for (int i = 0; i < request.inputs + request.outputs; i++) free(buffers[i].data);
   }
@@ -64,24 +65,23 @@ static void *send_call(int64_t kernel, FFI_CallFrame *frame) {
   fwrite(&request, sizeof request, 1, to);
   for (int i = 0; i < request.inputs; i++) fwrite(frame->args.args[i]->data, 1, request.sizes[i], to);
   fflush(to);
-  receive(from, frame->rets.rets[0]->data, request.sizes[request.inputs]);
+  for (int i = 0; i < request.outputs; i++) receive(from, frame->rets.rets[i]->data, request.sizes[request.inputs + i]);
   pthread_mutex_unlock(&lock);
   return NULL;
 }
 
+/* These are places in table.h. The copies in between are given addresses, so they stay here. */
+#define EACH_SENT(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(11) X(12) X(13) X(14) X(15) X(16) X(17) X(18) X(19)
 #define SENDER(n) static void *send_##n(FFI_CallFrame *frame) { return send_call(n, frame); }
-SENDER(0) SENDER(1) SENDER(2) SENDER(3) SENDER(4) SENDER(5) SENDER(6)
+#define REPLACE(n) exports[n].handler = send_##n;
+EACH_SENT(SENDER)
 
 extern const InstructionSet local; /* the same kernels for this processor */
 static Export exports[32];
 const InstructionSet emulated = {"remote", 8, exports};
 
 __attribute__((constructor)) static void list_exports(void) {
-  void *(*senders[])(FFI_CallFrame *) = {send_0, send_1, send_2, send_3, send_4, send_5, send_6};
-  for (int n = 0; local.exports[n].name; n++) {
-    exports[n] = local.exports[n];
-    /* The last ones, in copies.h, are called without shapes and with addresses, so they stay here. */
-    if (exports[n].handler && n < (int)(sizeof senders / sizeof *senders)) exports[n].handler = senders[n];
-  }
+  for (int n = 0; local.exports[n].name; n++) exports[n] = local.exports[n];
+  EACH_SENT(REPLACE)
 }
 #endif

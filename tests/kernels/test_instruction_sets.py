@@ -12,6 +12,7 @@ from support import REPOSITORY, WHOLE, build_library, linux_only, python
 from pjrtctx._kernels import _native
 
 HERE = Path(__file__).parent
+LARGE_OPERATORS = HERE.parent / "onnx_format/test_large_operators.py"
 SHARED = "parallel.c", "profile.c"
 PORTABLE = """
 #include "kernel.h"
@@ -27,7 +28,14 @@ def kernels(tmp_path):
     return shutil.copytree(REPOSITORY / "pjrtctx", tmp_path / "pjrtctx") / "_kernels"
 
 
-def run_tests(kernels, name, lanes, *arguments, only="not test_instruction_sets", **variables):
+def run_tests(
+    kernels,
+    name,
+    lanes,
+    *arguments,
+    only="not (large_operators and (ranged or compiled))",
+    **variables,
+):
     (kernels / "portable.c").write_text(PORTABLE.format(name=name, lanes=lanes))
     build_library(
         kernels / Path(_native.__file__).name,
@@ -40,11 +48,14 @@ def run_tests(kernels, name, lanes, *arguments, only="not test_instruction_sets"
         import sys; sys.path.insert(0, sys.argv[1])
         import pytest
         from pjrtctx._kernels import native
-        assert native.PANEL_WIDTH == 2 * int(sys.argv[3])
-        flags = ["-q", "-p", "no:cacheprovider", "-k", sys.argv[4]]
-        sys.exit(pytest.main([*flags, sys.argv[2]]))
+        assert native.PANEL_WIDTH == 2 * int(sys.argv[2])
+        flags = ["-q", "-p", "no:cacheprovider", "-k", sys.argv[3]]
+        sys.exit(pytest.main([*flags, *sys.argv[4:]]))
     """
-    python(code, kernels.parent.parent, HERE, lanes, only, timeout=550, **variables)
+    only += " and not test_instruction_sets"
+    python(
+        code, kernels.parent.parent, lanes, only, HERE, LARGE_OPERATORS, timeout=550, **variables
+    )
 
 
 @linux_only
@@ -68,7 +79,7 @@ def test_avx2_even_where_there_is_avx512(kernels):
 @pytest.mark.parametrize("variant", ["EVEX", "NO_VNNI"])
 def test_integers_with_and_without_vnni(kernels, variant):
     flags = "-O1", "-Davx2=emulated", f"-D{variant}", kernels / "avx2.c"
-    run_tests(kernels, "unused", 8, *flags, only="integer and not test_instruction_sets", WHOLE="1")
+    run_tests(kernels, "unused", 8, *flags, only="integer", WHOLE="1")
 
 
 @linux_only
