@@ -72,9 +72,8 @@ def _sources(op: Operation, axis: int) -> Axes | None:
         return [next((at for at, n in enumerate(places) if n == axis and old[at] > 1), None)]
     if name == "reshape":
         wanted = math.prod(shape[:axis]), shape[axis]
-        return [at for at, size in enumerate(old) if (math.prod(old[:at]), size) == wanted][
-            :1
-        ] or None
+        same = [at for at, size in enumerate(old) if (math.prod(old[:at]), size) == wanted]
+        return same[:1] or None
     if name == "reduce":
         kept = [at for at in range(len(old)) if at not in arrays.listed(op, "dimensions")]
         return [kept[axis], None]
@@ -90,13 +89,8 @@ def _part(value: Value, axis: int | None, cut: Cut) -> Value:
         return value
     starts, ends = [0] * value.type.rank, value.type.shape
     starts[axis], ends[axis] = cut.start, cut.end
-    if op := mlir.producer(value, "stablehlo.broadcast_in_dim"):  # which kernels read unexpanded
-        (own,), shape = (
-            _sources(op, axis) or [None],
-            [b - a for a, b in zip(starts, ends, strict=True)],
-        )
-        if own is None:
-            return arrays.broadcast(
-                op.operands[0], arrays.listed(op, "broadcast_dimensions"), shape
-            )
+    op = mlir.producer(value, "stablehlo.broadcast_in_dim")  # which kernels read unexpanded
+    if op and _sources(op, axis) == [None]:
+        shape = [end - start for start, end in zip(starts, ends, strict=True)]
+        return arrays.broadcast(op.operands[0], arrays.listed(op, "broadcast_dimensions"), shape)
     return arrays.section(value, starts, ends)

@@ -27,8 +27,8 @@ MAX_OPERATIONS = 24  # in one expression
 BOOL, INT32 = np.dtype(bool), np.dtype(np.int32)
 BYTES = np.dtype(np.uint8), np.dtype(np.int8)
 _DEFERRED = {FLOAT32, *BYTES} if INSTRUCTION_SET else set()
-_NARROW = list(epilogues.NARROW_TYPES) if INSTRUCTION_SET else []
-_CONVERSIONS = {(each, FLOAT32) for each in _NARROW} | {(FLOAT32, x) for x in _NARROW if x != BOOL}
+_SMALL = list(epilogues.SMALL_TYPES) if INSTRUCTION_SET else []
+_CONVERSIONS = {(each, FLOAT32) for each in _SMALL} | {(FLOAT32, x) for x in _SMALL if x != BOOL}
 LEAST_NORMAL = float(np.finfo(np.float32).tiny)
 
 

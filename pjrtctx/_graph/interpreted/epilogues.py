@@ -19,7 +19,7 @@ Launch = Callable[[Array, bytes, Sequence[Array]], None]
 Layout = tuple[tuple[int, ...], tuple[int, ...], DType]  # an array's shape, strides and type
 
 MAX_REMEMBERED = 4096  # sets of parameters
-NARROW_TYPES: dict[DType, str] = {  # that an epilogue reads and writes, besides those of four bytes
+SMALL_TYPES: dict[DType, str] = {  # that an epilogue reads and writes, besides those of four bytes
     np.dtype(name): kind.upper()
     for name, kind in (("float16",) * 2, ("int8",) * 2, ("uint8",) * 2, ("bool", "uint8"))
 }
@@ -125,7 +125,7 @@ def steps_of(result: Node) -> list[Fields] | None:
 
 
 def _type(dtype: DType) -> str:
-    return NARROW_TYPES.get(dtype, "FLOAT32")
+    return SMALL_TYPES.get(dtype, "FLOAT32")
 
 
 def _flat(rows: int, stride: int) -> Fields:

@@ -30,7 +30,7 @@ from pjrtctx._types.dtypes import DType
 from pjrtctx._types.errors import CompileError
 
 PATIENCE = 10  # stalls for lack of a rule, after which a model warns
-MOST_UNSEEN = 31
+MOST_UNSEEN = 31  # calls in a row that may take the interpreter's shortcut, and so go untimed
 MAX_SIZES = 64  # elements of an input whose values can count as sizes
 FEW_SHAPES = 3  # a new process starts with an exact program while the cache has fewer
 # A program is tried if its bounds need at most some times a call's work, and at most some elements.

@@ -85,8 +85,10 @@ class Run:
         owner = _owner(value)
         is_own = value.flags.carray and owner.nbytes == value.nbytes and id(owner) not in taken
         taken.add(id(owner))
-        if is_own or value.size < copies.LEAST_COPIED:
-            return value if is_own else value.copy()
+        if is_own:
+            return value
+        if value.size < copies.LEAST_COPIED:
+            return value.copy()
         return with_kernels(self.threads, copies.copied, value)[0]
 
     def timing(self, step: Any) -> AbstractContextManager[None]:
